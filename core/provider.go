@@ -1,0 +1,149 @@
+// Package core defines what Pinion's layers agree on: the interfaces of a
+// provider and of an allocator, buffers, and errors.
+//
+// A provider moves bytes between two processes and knows nothing else. To write
+// one, implement [Provider], [Endpoint] and [Link], and check them with package
+// providertest. A link is a reliable, ordered byte stream that never blocks.
+// Framing, authentication, flow control, staging and liveness are done once, in
+// package fabric.
+//
+// A link may also implement [Polled], [Mapper] or [RemoteWriter]. Each says what
+// happens without it.
+package core
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+)
+
+// A Provider is one way of moving bytes.
+type Provider interface {
+	// Name is what users give to --provider, and what peers compare.
+	Name() string
+
+	// Open is called when the first peer is about to try this provider. If the
+	// machine lacks what it needs, the error matches [ErrUnavailable].
+	Open(env Env) (Endpoint, error)
+}
+
+// Env is what the process lends to a provider. It outlives the endpoint.
+type Env struct {
+	Allocator Allocator
+	Logger    *slog.Logger
+
+	// Interface is the network interface or device that the user asked for.
+	// When it is empty the provider chooses.
+	Interface string
+}
+
+// An Endpoint holds what the links of one provider share.
+type Endpoint interface {
+	// Connect makes a link. Both peers call it at the same time, and calls for
+	// different peers may overlap. If this peer is out of the provider's reach,
+	// the error matches [ErrUnavailable].
+	Connect(ctx context.Context, m Meeting) (Link, error)
+
+	// Close is called once every link is closed.
+	Close() error
+}
+
+// MaxExchange limits one message of [Meeting.Exchange].
+const MaxExchange = 16 << 10
+
+// A Meeting is the authenticated TCP connection over which two peers set up a link.
+type Meeting interface {
+	// Dialed is true on exactly one of the two sides.
+	Dialed() bool
+
+	// Addrs gives the two ends of the connection.
+	Addrs() (local, remote netip.AddrPort)
+
+	// Secret is known to these two peers alone, and never crosses the network.
+	// A provider that opens a side channel uses it to tell the peer from a stranger.
+	Secret() []byte
+
+	// Exchange sends ours and returns what the peer passed to its matching call.
+	// It fails if the peer's Connect has failed.
+	Exchange(ctx context.Context, ours []byte) (theirs []byte, err error)
+
+	// Hijack ends the meeting and gives the caller its non-blocking socket.
+	// No other provider can be tried afterwards.
+	Hijack() (fd int, err error)
+}
+
+// A Link is a reliable, ordered byte stream to one peer. No method blocks, and
+// none keeps a slice that it was given.
+//
+// One goroutine may be in Read, or in a method of [Polled], while another is in
+// Write. Close runs alone. After any error the link is only closed.
+type Link interface {
+	// Read copies bytes that have arrived into p. It returns 0 and no error when
+	// there are none. A link that can tell that its peer has gone returns an
+	// error, once the bytes before that have been read.
+	Read(p []byte) (int, error)
+
+	// Write takes as many bytes as it has room for, in order, and returns how
+	// many. A full queue gives a short count, never an error. Slices may be empty.
+	Write(parts [][]byte) (int, error)
+
+	// Fd is watched with edge-triggered epoll. It must signal when Read has new
+	// bytes or an error, and when there is room again after a short Write.
+	Fd() int
+
+	// Close frees the link. Bytes not yet delivered may be lost.
+	Close() error
+}
+
+// Polled is a link whose Read makes no system call, so that a waiter can spin on
+// it, and whose descriptor signals only on request. Without it, a link is read
+// when its descriptor signals.
+//
+// Links that share a queue return the same Fd, and these methods are then called
+// on any one of them, possibly from several goroutines. A failure that they find
+// is returned by the next Read of each link that it concerns.
+type Polled interface {
+	// Poll collects finished work from the queue. It precedes each round of
+	// calls to Read, Write and Written.
+	Poll()
+
+	// Arm asks for the descriptor to signal at the next event. The caller polls
+	// once more before it sleeps, so earlier events need no signal.
+	Arm()
+
+	// Ack clears the descriptor after it has signalled.
+	Ack()
+}
+
+// A Mapper is a link to a peer whose pool memory can be mapped here, so that
+// payloads are borrowed where they lie. Without it, they are copied.
+type Mapper interface {
+	// Map returns n bytes of the peer's pool. The place is the peer's word, and
+	// must be checked. The slice is valid until the link is closed.
+	Map(at Place, n int) ([]byte, error)
+
+	// Detach is Close for a link whose peer may still be touching this process's
+	// pool. It calls released, from any goroutine, once the peer has closed its
+	// side or exited. If the endpoint is closed first, it never does.
+	Detach(released func()) error
+}
+
+// A RemoteWriter is a link that can write pinned memory straight into the peer's
+// pinned memory. Without it, or when memory cannot be pinned, payloads go through
+// Write. Closing the link ends all access in both directions.
+//
+// WriteRemote and Written are never called at the same time as Write.
+type RemoteWriter interface {
+	// Registrar pins memory for this link. Links on one device return equal values.
+	Registrar() Registrar
+
+	// WriteRemote starts copying src, which is not empty and is pinned under the
+	// key local, to the peer's address addr, pinned under remote. It returns false
+	// if the queue is full; the descriptor then signals as after a short Write.
+	// The bytes land before any that are given to Write later.
+	WriteRemote(src []byte, local, addr, remote uint64) (started bool, err error)
+
+	// Written counts the remote writes that have finished with their source.
+	// They finish in order, and each is an event for [Polled.Arm].
+	Written() uint64
+}

@@ -1,0 +1,14 @@
+package reduce
+
+import "github.com/pinion-ps/pinion/kv/dtype"
+
+// supported lists the kernels that this processor runs, best first.
+func supported() []kernel { return []kernel{plain} }
+
+func (kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
+	sumPlain(t, dst, srcs, from, to, divisor)
+}
+
+func (kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) { accumulatePlain(t, acc, dst, src) }
+
+func (kernel) widenBlock(t dtype.Type, acc, src []byte) { widenPlain(t, acc, src) }

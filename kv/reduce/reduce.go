@@ -13,6 +13,8 @@
 // An error matches [core.ErrInvalid], and means that nothing was written.
 package reduce
 
+//go:generate go run ./internal/asmgen
+
 import (
 	"unsafe"
 

@@ -1,0 +1,307 @@
+package main
+
+import "fmt"
+
+// x86 writes AVX-512 (F, BW and VL), or AVX2 with F16C.
+//
+// AX is the offset in the inputs, DX its end, and R11 its value after this step.
+// Of two NaNs, an add keeps its first source, which is always the accumulator.
+type x86 struct {
+	*listing
+	avx512 bool
+}
+
+// Vector registers, after the accumulators.
+const (
+	xTemp = accumulators + iota
+	xTemp2
+	xFactor
+	xHighHalf // 0xffff0000 in each lane
+	xOne
+	xBelowHalf // 0x7fff in each lane
+)
+
+func (x x86) name() string {
+	if x.avx512 {
+		return "AVX512"
+	}
+	return "AVX2"
+}
+
+func (x x86) pick(avx512, avx2 string) string {
+	if x.avx512 {
+		return avx512
+	}
+	return avx2
+}
+
+func (x x86) vector() int {
+	if x.avx512 {
+		return 64
+	}
+	return 32
+}
+
+// reg names a whole register, and half names its lower half.
+func (x x86) reg(n int) string  { return fmt.Sprint(x.pick("Z", "Y"), n) }
+func (x x86) half(n int) string { return fmt.Sprint(x.pick("Y", "X"), n) }
+
+func (x x86) and() string { return x.pick("VPANDD", "VPAND") }
+
+// loops writes a kernel's three loops and its return.
+func (x x86) loops(steps []step, body func(step)) {
+	for _, s := range steps {
+		x.op("JMP %sTest", s.label)
+		x.op("PCALIGN $32")
+		x.line("%s:", s.label)
+		body(s)
+		x.op("MOVQ R11, AX")
+		x.line("%sTest:", s.label)
+		x.op("LEAQ %d(AX), R11", s.bytes)
+		x.op("CMPQ R11, DX")
+		x.op("JLE %s", s.label)
+	}
+	x.op("VZEROUPPER")
+	x.op("RET")
+}
+
+// operand names vector i at base, for an instruction that reads memory or a register.
+// A single element is first loaded into the temporary, which view names.
+func (x x86) operand(s step, base string, i int, view func(int) string) string {
+	if !s.single {
+		return fmt.Sprintf("%d(%s)", i*s.bytes/s.vectors, base)
+	}
+	if s.bytes == 2 {
+		x.op("MOVWLZX (%s), CX", base)
+		x.op("VMOVD CX, X%d", xTemp)
+	} else {
+		x.op("%s (%s), X%d", map[int]string{4: "VMOVD", 8: "VMOVQ"}[s.bytes], base, xTemp)
+	}
+	return view(xTemp)
+}
+
+// store writes register n, which view names, as vector i at base.
+func (x x86) store(s step, base string, i, n int, view func(int) string) {
+	if s.single {
+		x.op("%s X%d, (%s)", map[int]string{2: "VPEXTRW $0,", 4: "VMOVD", 8: "VMOVQ"}[s.bytes], n, base)
+	} else {
+		x.op("VMOVUPS %s, %d(%s)", view(n), i*s.bytes/s.vectors, base)
+	}
+}
+
+func (x x86) broadcast(value uint32, n int) {
+	x.op("MOVL $%#x, CX", value)
+	x.op("VMOVD CX, X%d", n)
+	x.op("VPBROADCASTD X%d, %s", n, x.reg(n))
+}
+
+// sum keeps dst in DI, the list of inputs from SI to BX, and by.mode in R8.
+//
+// A vector of bfloat16 is split into its even and odd elements, each in an
+// accumulator of its own, which takes no shuffle.
+func (x x86) sum(e element) {
+	x.op("MOVQ dst_base+0(FP), DI")
+	x.op("MOVQ srcs_base+24(FP), SI")
+	x.op("MOVQ srcs_len+32(FP), BX")
+	x.op("LEAQ (BX)(BX*2), BX")
+	x.op("LEAQ (SI)(BX*8), BX")
+	x.op("MOVQ from+48(FP), AX")
+	x.op("MOVQ to+56(FP), DX")
+	if e.float {
+		x.op("MOVQ by_mode+64(FP), R8")
+		x.op("VBROADCASTSD by_factor+72(FP), %s", x.reg(xFactor))
+	}
+	vector, perVector := x.vector(), 1
+	switch e {
+	case f16:
+		vector /= 2
+	case bf16:
+		perVector = 2
+		x.broadcast(0xffff0000, xHighHalf)
+		x.roundingConstants()
+	}
+
+	x.loops(steps(e, vector, accumulators/perVector), func(s step) {
+		x.op("MOVQ (SI), R10")
+		x.read(e, s, true)
+		x.op("LEAQ 24(SI), R9")
+		x.line("%sInput:", s.label)
+		x.op("MOVQ (R9), R10")
+		x.read(e, s, false)
+		x.op("ADDQ $24, R9")
+		x.op("CMPQ R9, BX")
+		x.op("JNE %sInput", s.label)
+		if e.float {
+			x.scale(e, s.label, s.vectors*perVector)
+		}
+		x.op("LEAQ (DI)(AX*1), R10")
+		for i := range s.vectors {
+			x.write(e, s, i)
+		}
+	})
+}
+
+// read adds the input at R10 to the accumulators. The first input sets them, since
+// a sum that started from +0 could not give -0.
+func (x x86) read(e element, s step, first bool) {
+	add := map[element]string{f32: "VADDPS", f64: "VADDPD", i32: "VPADDD", i64: "VPADDQ"}[e]
+	convert := func(instruction string, n, temp int) {
+		if first {
+			x.op("%s, %s", instruction, x.reg(n))
+			return
+		}
+		x.op("%s, %s", instruction, x.reg(temp))
+		x.op("VADDPS %s, %s, %[2]s", x.reg(temp), x.reg(n))
+	}
+	x.op("ADDQ AX, R10")
+	for i := range s.vectors {
+		switch {
+		case e == f16:
+			convert("VCVTPH2PS "+x.operand(s, "R10", i, x.half), i, xTemp)
+		case e == bf16:
+			if from := x.operand(s, "R10", i, x.reg); !s.single {
+				x.op("VMOVUPS %s, %s", from, x.reg(xTemp))
+			}
+			convert("VPSLLD $16, "+x.reg(xTemp), 2*i, xTemp2)
+			convert(fmt.Sprintf("%s %s, %s", x.and(), x.reg(xHighHalf), x.reg(xTemp)), 2*i+1, xTemp)
+		case first:
+			x.op("VMOVUPS %s, %s", x.operand(s, "R10", i, x.reg), x.reg(i))
+		default:
+			x.op("%s %s, %s, %[3]s", add, x.operand(s, "R10", i, x.reg), x.reg(i))
+		}
+	}
+}
+
+// scale applies by to the first n accumulators.
+func (x x86) scale(e element, label string, n int) {
+	each := func(instruction string) {
+		if e == f64 {
+			instruction += "PD"
+		} else {
+			instruction += "PS"
+		}
+		for i := range n {
+			x.op("%s %s, %s, %[3]s", instruction, x.reg(xFactor), x.reg(i))
+		}
+	}
+	x.op("CMPQ R8, $const_multiply")
+	x.op("JLT %sStore", label)
+	x.op("JGT %sDivide", label)
+	each("VMUL")
+	x.op("JMP %sStore", label)
+	x.line("%sDivide:", label)
+	each("VDIV")
+	x.line("%sStore:", label)
+}
+
+// write stores vector i of a sum at R10.
+func (x x86) write(e element, s step, i int) {
+	switch e {
+	case f16:
+		x.op("VCVTPS2PH $0, %s, %s", x.reg(i), x.half(i))
+		x.store(s, "R10", i, i, x.half)
+	case bf16:
+		// A NaN here has a bfloat16's payload or the default one. Its low half is
+		// zero, so rounding leaves it a NaN.
+		even, odd := x.reg(2*i), x.reg(2*i+1)
+		for _, r := range []string{even, odd} {
+			x.increment(r)
+			x.op("VPADDD %s, %s, %[2]s", x.reg(xTemp), r)
+		}
+		x.op("VPSRLD $16, %s, %[1]s", even)
+		if x.avx512 {
+			x.op("VPTERNLOGD $0xf8, %s, %s, %s // even |= odd & high half", x.reg(xHighHalf), odd, even)
+		} else {
+			x.op("VPBLENDW $0xaa, %s, %s, %[2]s", odd, even)
+		}
+		x.store(s, "R10", i, 2*i, x.reg)
+	default:
+		x.store(s, "R10", i, i, x.reg)
+	}
+}
+
+func (x x86) roundingConstants() {
+	x.broadcast(1, xOne)
+	x.broadcast(0x7fff, xBelowHalf)
+}
+
+// increment puts in the temporary what rounds the high halves of r to nearest even.
+// VCVTNEPS2BF16 is of no use, because it flushes subnormals to zero.
+func (x x86) increment(r string) {
+	x.op("VPSRLD $16, %s, %s", r, x.reg(xTemp))
+	x.op("%s %s, %s, %[3]s", x.and(), x.reg(xOne), x.reg(xTemp))
+	x.op("VPADDD %s, %s, %[2]s", x.reg(xBelowHalf), x.reg(xTemp))
+}
+
+// widening writes the loops of a kernel with acc in DI and src in SI. body gets
+// vector i of src as float32 in register 0, and the step and address R9 of acc.
+func (x x86) widening(e element, body func(s, wide step, i int)) {
+	x.op("XORL AX, AX")
+	x.loops(steps(e, x.vector()/2, 4), func(s step) {
+		wide := s
+		wide.bytes *= 2
+		x.op("LEAQ (SI)(AX*1), R10")
+		x.op("LEAQ (DI)(AX*2), R9")
+		for i := range s.vectors {
+			if from := x.operand(s, "R10", i, x.half); e == f16 {
+				x.op("VCVTPH2PS %s, %s", from, x.reg(0))
+			} else {
+				x.op("VPMOVZXWD %s, %s", from, x.reg(0))
+				x.op("VPSLLD $16, %s, %[1]s", x.reg(0))
+			}
+			body(s, wide, i)
+		}
+	})
+}
+
+func (x x86) widen(e element) {
+	x.op("MOVQ acc_base+0(FP), DI")
+	x.op("MOVQ src_base+24(FP), SI")
+	x.op("MOVQ src_len+32(FP), DX")
+	x.widening(e, func(_, wide step, i int) { x.store(wide, "R9", i, 0, x.reg) })
+}
+
+// accumulate keeps dst in BX.
+func (x x86) accumulate(e element) {
+	x.op("MOVQ acc_base+0(FP), DI")
+	x.op("MOVQ dst_base+24(FP), BX")
+	x.op("MOVQ src_base+48(FP), SI")
+	x.op("MOVQ src_len+56(FP), DX")
+	if e == bf16 {
+		x.roundingConstants()
+	}
+	x.widening(e, func(s, wide step, i int) {
+		if i == 0 {
+			x.op("LEAQ (BX)(AX*1), R8")
+		}
+		x.op("VMOVUPS %s, %s", x.operand(wide, "R9", i, x.reg), x.reg(1))
+		x.op("VADDPS %s, %s, %[2]s", x.reg(0), x.reg(1))
+		x.store(wide, "R9", i, 1, x.reg)
+		if e == f16 {
+			x.op("VCVTPS2PH $0, %s, %s", x.reg(1), x.half(1))
+		} else {
+			x.narrowBFloat16(1)
+		}
+		x.store(s, "R8", i, 1, x.half)
+	})
+}
+
+// narrowBFloat16 rounds register n into its lower half. A NaN, which the add has
+// made quiet, is cut short instead, since rounding could carry out of its payload.
+func (x x86) narrowBFloat16(n int) {
+	r, temp := x.reg(n), x.reg(xTemp)
+	x.increment(r)
+	if x.avx512 {
+		x.op("VCMPPS $7, %s, %[1]s, K1 // ordered", r)
+		x.op("VPADDD %s, %s, K1, %[2]s", temp, r)
+		x.op("VPSRLD $16, %s, %[1]s", r)
+		x.op("VPMOVDW %s, %s", r, x.half(n))
+		return
+	}
+	x.op("VCMPPS $7, %s, %[1]s, %s // ordered", r, x.reg(xTemp2))
+	x.op("VPAND %s, %s, %[2]s", x.reg(xTemp2), temp)
+	x.op("VPADDD %s, %s, %[2]s", temp, r)
+	x.op("VPSRLD $16, %s, %[1]s", r)
+	x.op("VEXTRACTI128 $1, %s, X%d", r, xTemp)
+	x.op("VPACKUSDW X%d, X%d, X%[2]d", xTemp, n)
+}

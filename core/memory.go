@@ -39,7 +39,7 @@ type Hold interface {
 
 	// Pin returns a lease that covers mem, registering it if need be. It never
 	// waits: it returns nil when the budget has no room, and the caller stages
-	// the bytes instead. Release the lease before the hold.
+	// the bytes instead. The lease may outlive the hold.
 	Pin(r Registrar, mem []byte) Lease
 
 	// Pinned is Pin for a lease that may be held for long. It returns nil unless

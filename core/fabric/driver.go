@@ -1,0 +1,260 @@
+package fabric
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// eventsEvery is how often a spinning driver asks epoll when no tensor depends on
+// it. The call takes about as long as a message takes to cross a ring.
+const eventsEvery = 50 * time.Microsecond
+
+// A driver makes progress on every link of a node.
+type driver struct {
+	poller    *poller
+	oneThread bool
+
+	turn       atomic.Uint64 // odd while a goroutine drives
+	background atomic.Bool   // the node's own goroutine drives
+	wanted     atomic.Bool   // a waiter would like to instead
+	asleep     atomic.Bool   // the node's own goroutine sleeps on the poller
+	parked     atomic.Int32  // waiters that need someone else to drive
+	attention  atomic.Bool   // work was queued since the last pass began
+	stopping   atomic.Bool
+	kick       chan struct{}
+	stopped    chan struct{}
+
+	mu       sync.Mutex
+	tasks    []func()
+	ticker   *time.Timer
+	interval time.Duration
+
+	// The rest belongs to the goroutine whose turn it is.
+	running    []func()
+	peers      []*Peer
+	watches    map[int32]*watch
+	queues     []*watch // of polled links
+	sockets    int      // peers that carry tensors and are not polled
+	passes     uint32
+	heavy      bool // the last pass took long, so the clock is worth reading
+	crowded    bool // the last yield ran another process
+	eventsDue  bool
+	lastEvents time.Duration
+}
+
+// A watch is one descriptor in the poller.
+type watch struct {
+	peers  []*Peer
+	hangup bool // it is the connection on which the peers met, and only its end matters
+}
+
+func (d *driver) start(tick time.Duration) (err error) {
+	if d.poller, err = newPoller(); err != nil {
+		return err
+	}
+	d.oneThread = runtime.GOMAXPROCS(0) == 1
+	d.watches = map[int32]*watch{}
+	d.kick = make(chan struct{}, 1)
+	d.stopped = make(chan struct{})
+	d.interval = max(tick, time.Millisecond)
+	onTick := d.tick
+	d.mu.Lock()
+	d.ticker = time.AfterFunc(d.interval, func() { d.post(onTick) })
+	d.mu.Unlock()
+	go d.run()
+	return nil
+}
+
+// tick is scheduled anew only when it has run. So time during which this process
+// was stopped or busy is not held against its peers.
+func (d *driver) tick() {
+	for _, p := range d.peers {
+		p.tick()
+	}
+	d.ticker.Reset(d.interval)
+}
+
+func (d *driver) stop() error {
+	d.stopping.Store(true)
+	d.rouse()
+	<-d.stopped
+	// The turn is never given back, so that no late waiter touches the poller.
+	for !d.acquire() {
+		runtime.Gosched()
+	}
+	d.ticker.Stop()
+	return d.poller.close()
+}
+
+func (d *driver) post(f func()) {
+	if d.stopping.Load() {
+		return
+	}
+	d.mu.Lock()
+	d.tasks = append(d.tasks, f)
+	d.mu.Unlock()
+	d.attend()
+}
+
+// attend makes sure that a pass follows.
+func (d *driver) attend() {
+	if !d.attention.Load() {
+		d.attention.Store(true)
+	}
+	d.endSleep()
+}
+
+// pass does what can be done on every link without waiting, and reports whether
+// that was anything. Each peer moves a bounded amount, so none starves the rest.
+func (d *driver) pass() bool {
+	worked := false
+	if d.eventsDue || d.sockets > 1 {
+		d.eventsDue = false
+		worked = d.events()
+	}
+	for _, q := range d.queues {
+		q.peers[0].polled.Poll()
+	}
+	for _, p := range d.peers {
+		// With one socket, reading it costs no more than asking epoll about it.
+		if p.polled != nil || p.readable || d.sockets == 1 && !p.control {
+			worked = p.receive() || worked
+		}
+	}
+	if d.attention.Load() {
+		d.attention.Store(false)
+		worked = d.runTasks() || worked
+	}
+	for i := 0; i < len(d.peers); i++ {
+		if p := d.peers[i]; p.busy.Load() {
+			worked = p.work() || worked
+			if p.ended {
+				i--
+			}
+		}
+	}
+	return worked
+}
+
+func (d *driver) runTasks() bool {
+	d.mu.Lock()
+	d.running, d.tasks = d.tasks, d.running[:0]
+	d.mu.Unlock()
+	for i, f := range d.running {
+		d.running[i] = nil
+		f()
+	}
+	d.heavy = d.heavy || len(d.running) > 0
+	return len(d.running) > 0
+}
+
+func (d *driver) events() bool {
+	events := d.poller.ready()
+	for _, e := range events {
+		w := d.watches[e.Fd]
+		if w == nil {
+			continue
+		}
+		switch p := w.peers[0]; {
+		case w.hangup:
+			p.hungUp = true
+			p.busy.Store(true)
+		case p.polled != nil:
+			p.polled.Ack()
+		default:
+			p.readable = true
+		}
+	}
+	return len(events) > 0
+}
+
+// arm prepares every link for sleep, and reports whether work turned up meanwhile.
+func (d *driver) arm() bool {
+	for _, q := range d.queues {
+		q.peers[0].polled.Arm()
+	}
+	d.eventsDue = true
+	return d.pass()
+}
+
+func (d *driver) add(p *Peer) {
+	d.peers = append(d.peers, p)
+	events := uint32(unix.EPOLLIN)
+	if p.polled == nil {
+		events |= unix.EPOLLOUT
+		p.readable = true
+		if !p.control {
+			d.sockets++
+		}
+	}
+	fd := p.link.Fd()
+	w := d.watches[int32(fd)]
+	var err error
+	if w == nil {
+		w = &watch{}
+		d.watches[int32(fd)] = w
+		if p.polled != nil {
+			d.queues = append(d.queues, w)
+		}
+		err = d.poller.add(fd, events)
+	}
+	w.peers = append(w.peers, p)
+	if p.meeting >= 0 && err == nil {
+		d.watches[int32(p.meeting)] = &watch{peers: []*Peer{p}, hangup: true}
+		err = d.poller.add(p.meeting, 0)
+	}
+	if err != nil {
+		p.Abort(err)
+	}
+}
+
+func (d *driver) remove(p *Peer) {
+	isPeer := func(q *Peer) bool { return q == p }
+	d.peers = slices.DeleteFunc(d.peers, isPeer)
+	if p.polled == nil && !p.control {
+		d.sockets--
+	}
+	for _, fd := range []int{p.link.Fd(), p.meeting} {
+		w := d.watches[int32(fd)]
+		if w == nil {
+			continue
+		}
+		if w.peers = slices.DeleteFunc(w.peers, isPeer); len(w.peers) == 0 {
+			d.poller.remove(fd)
+			delete(d.watches, int32(fd))
+			d.queues = slices.DeleteFunc(d.queues, func(q *watch) bool { return q == w })
+		}
+	}
+}
+
+// A dead or stopped peer is given up after silentTicks ticks with no byte from it,
+// which leaves a tick of the timeout for telling the callers.
+const (
+	ticksPerTimeout = 8
+	silentTicks     = 6
+)
+
+// tick asks a silent peer for a sign of life. Asking, rather than expecting
+// heartbeats, lets the two sides have different timeouts.
+func (p *Peer) tick() {
+	if p.heard {
+		p.heard, p.silence = false, 0
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.silence++; p.silence < silentTicks {
+		p.queue(framePing)
+		return
+	}
+	silent := (silentTicks * p.node.driver.interval).Round(time.Millisecond)
+	p.fail(core.Errorf(core.ErrPeerLost, "%s has not answered for %v", p, silent).
+		Fix("check whether its process is stopped or its host is cut off; if it is only slow, raise --peer-timeout"))
+}

@@ -1,0 +1,315 @@
+package fabric
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// A Grant lends memory to a peer, from when its message is sent until the peer
+// releases its window, the grant is revoked, or the connection ends. Until then
+// the caller must not change the memory, nor read it if it is writable.
+// A grant that has ended can be sent again.
+type Grant struct {
+	// Memory is pool memory or the caller's own; the fabric finds out which.
+	Memory []byte
+
+	// Writable makes it a destination for the peer. Otherwise it is a source.
+	Writable bool
+
+	peer        *Peer
+	slot        uint32
+	open        atomic.Bool
+	err         error
+	quarantined bool
+	signal      Signal
+}
+
+// Wait returns when the grant has ended: with nil if the peer released it.
+// If ctx ends first, it revokes the grant. The error then also matches
+// [core.ErrQuarantined] if Revoke would have returned true.
+func (g *Grant) Wait(ctx context.Context) error {
+	var err error
+	for err == nil && g.open.Load() {
+		err = g.peer.node.Wait(ctx, &g.signal)
+	}
+	if err != nil {
+		g.revoke(err)
+	}
+	if g.quarantined {
+		return errors.Join(g.err, core.ErrQuarantined)
+	}
+	return g.err
+}
+
+// Revoke ends the grant now, if it has not ended. The caller's own memory is then
+// out of the peer's reach. Pool memory may not be, and the result is then true:
+// its contents are not to be trusted, and once freed it is not reused until the
+// peer acknowledges or exits.
+func (g *Grant) Revoke() (quarantined bool) {
+	g.revoke(errRevokedHere)
+	return g.quarantined
+}
+
+var errRevokedHere = core.Errorf(core.ErrRevoked, "the grant was revoked")
+
+func (g *Grant) revoke(why error) {
+	if !g.open.Load() {
+		return
+	}
+	p := g.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if g.open.Load() {
+		g.quarantined = p.grants.entries[g.slot].exposed
+		p.withdraw(g.slot, why)
+		p.queue(frameRevoke, uint64(g.slot))
+	}
+}
+
+// A grantEntry outlives its Grant when that is revoked, until the peer answers.
+type grantEntry struct {
+	user     *Grant // nil once revoked
+	mem      []byte // nil once revoked
+	size     uint64
+	used     bool
+	writable bool
+	exposed  bool // the peer can reach it without this process
+	pin           // the hold on pool memory, and a lease if the offer has a key
+}
+
+type grantTable struct {
+	entries []grantEntry
+	free    []uint32
+}
+
+// A pin is a hold on a buffer and a lease on part of it. Either may be nil.
+type pin struct {
+	hold  core.Hold
+	lease core.Lease
+}
+
+func (p pin) release() {
+	if p.lease != nil {
+		p.lease.Release()
+	}
+	if p.hold != nil {
+		p.hold.Release()
+	}
+}
+
+// tryPin returns the zero pin if mem has to be streamed.
+func (p *Peer) tryPin(mem []byte) pin {
+	if p.writer == nil {
+		return pin{}
+	}
+	hold, _ := p.node.cfg.Allocator.Hold(mem)
+	if hold == nil {
+		return pin{}
+	}
+	lease := hold.Pin(p.writer.Registrar(), mem)
+	if lease == nil {
+		hold.Release()
+		return pin{}
+	}
+	return pin{hold, lease}
+}
+
+func address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
+
+// Everything below is called with mu held.
+
+func (p *Peer) openGrant(g *Grant) (offer, error) {
+	t := &p.grants
+	if g == nil || g.open.Load() {
+		return offer{}, core.Errorf(core.ErrInvalid, "a grant to %s is nil or still in use", p)
+	}
+	if len(t.free) == 0 && len(t.entries) == MaxGrants {
+		return offer{}, core.Errorf(core.ErrLimit, "%d grants are open to %s, which is the limit", MaxGrants, p).
+			Fix("wait for earlier ones first")
+	}
+	hold, err := p.node.cfg.Allocator.Hold(g.Memory)
+	if err != nil {
+		return offer{}, fmt.Errorf("lend %d bytes to %s: %w", len(g.Memory), p, err)
+	}
+	e := grantEntry{user: g, mem: g.Memory, size: uint64(len(g.Memory)), used: true, writable: g.Writable, pin: pin{hold: hold}}
+	o := offer{size: e.size}
+	if g.Writable {
+		o.flags |= offerWritable
+	}
+	switch {
+	case hold == nil:
+	case p.mapper != nil:
+		at := hold.Place(e.mem)
+		o.flags |= offerMapped
+		o.where, e.exposed = [3]uint64{at.Segment, at.Size, at.Offset}, true
+	case p.writer != nil && g.Writable:
+		o.flags |= offerPinnable
+		if e.lease = hold.Pinned(p.writer.Registrar(), e.mem); e.lease != nil {
+			o.flags |= offerKeyed
+			o.where, e.exposed = [3]uint64{address(e.mem), e.lease.Keys().Remote}, true
+		}
+	}
+	if last := len(t.free) - 1; last >= 0 {
+		o.slot, t.free = t.free[last], t.free[:last]
+		t.entries[o.slot] = e
+	} else {
+		o.slot = uint32(len(t.entries))
+		t.entries = append(t.entries, e)
+	}
+	g.peer, g.slot, g.err, g.quarantined = p, o.slot, nil, false
+	g.open.Store(true)
+	return o, nil
+}
+
+// withdraw stops this process from touching a grant's memory, and tells its user.
+func (p *Peer) withdraw(slot uint32, err error) {
+	e := &p.grants.entries[slot]
+	if p.moves.serving == slot+1 {
+		p.outbox.spill()
+		p.moves.serving = 0
+	}
+	if l := &p.landing; !l.fetch && l.slot == slot {
+		l.mem = nil
+	}
+	if g := e.user; g != nil {
+		g.err = err
+		g.open.Store(false)
+		g.signal.Fire()
+	}
+	e.user, e.mem = nil, nil
+}
+
+func (p *Peer) endGrant(slot uint32, err error) {
+	t := &p.grants
+	t.entries[slot].release()
+	p.withdraw(slot, err)
+	t.entries[slot] = grantEntry{}
+	t.free = append(t.free, slot)
+}
+
+// takeMappedHolds removes the holds that must outlast the link.
+func (p *Peer) takeMappedHolds() (holds []core.Hold) {
+	for i := range p.grants.entries {
+		if e := &p.grants.entries[i]; e.exposed && p.mapper != nil {
+			holds = append(holds, e.hold)
+			e.hold = nil
+			if e.user != nil {
+				e.user.quarantined = !p.letGo
+			}
+		}
+	}
+	return holds
+}
+
+func (p *Peer) dropGrants() {
+	for slot := range p.grants.entries {
+		if p.grants.entries[slot].used {
+			p.endGrant(uint32(slot), p.err)
+		}
+	}
+	p.grants = grantTable{}
+}
+
+func (p *Peer) onRelease(slot uint64) error {
+	if slot >= uint64(len(p.grants.entries)) || !p.grants.entries[slot].used {
+		return violation("a release of grant %d, which is not open", slot)
+	}
+	p.endGrant(uint32(slot), nil)
+	return nil
+}
+
+// granted returns one piece of a grant, or nil if the grant was revoked.
+func (p *Peer) granted(slot, offset, size uint64, write bool) ([]byte, error) {
+	if slot < uint64(len(p.grants.entries)) {
+		e := &p.grants.entries[slot]
+		if e.used && e.writable == write && size > 0 && size <= maxPiece && offset <= e.size && size <= e.size-offset {
+			if e.mem == nil {
+				return nil, nil
+			}
+			return e.mem[offset : offset+size], nil
+		}
+	}
+	return nil, violation("a request for %d bytes at %d that grant %d does not allow", size, offset, slot)
+}
+
+func (p *Peer) onPut(slot, offset uint64, size int) error {
+	mem, err := p.granted(slot, offset, uint64(size), true)
+	if err == nil {
+		p.startLanding(landing{left: size, mem: mem, slot: uint32(slot)})
+	}
+	return err
+}
+
+func (p *Peer) onAsk(slot, offset, size uint64) error {
+	mem, err := p.granted(slot, offset, size, true)
+	if err != nil {
+		return err
+	}
+	if p.moves.keys.len() == maxPieces {
+		return violation("a request for more than %d keys", maxPieces)
+	}
+	pin := p.tryPin(mem)
+	if pin.lease == nil {
+		p.queue(frameKey, 0, 0)
+		return nil
+	}
+	p.grants.entries[slot].exposed = true
+	p.moves.keys.push(pin)
+	p.queue(frameKey, address(mem), pin.lease.Keys().Remote)
+	return nil
+}
+
+func (p *Peer) onUnkey() error {
+	if p.moves.keys.len() == 0 {
+		return violation("back a key that it did not have")
+	}
+	p.moves.keys.pop().release()
+	return nil
+}
+
+// A want is the peer's request for one piece of a grant.
+type want struct{ slot, offset, size, addr, key uint64 }
+
+func (p *Peer) onWant(w want) error {
+	if p.moves.wants.len() == maxPieces {
+		return violation("requests for more than %d pieces at once", maxPieces)
+	}
+	p.moves.wants.push(w)
+	p.attend()
+	return nil
+}
+
+// serveWant answers the oldest want, and reports whether it could.
+func (p *Peer) serveWant() bool {
+	m := &p.moves
+	w := *m.wants.at(0)
+	mem, err := p.granted(w.slot, w.offset, w.size, false)
+	if err != nil {
+		p.lose(err)
+		return false
+	}
+	var pin pin
+	if w.addr != 0 {
+		pin = p.tryPin(mem)
+	}
+	switch {
+	case mem == nil:
+		p.queue(frameRefused)
+	case pin.lease == nil:
+		p.stream(mem, frameData)
+		m.serving = uint32(w.slot) + 1
+	case p.writeRemote(piece{mem: mem, pin: pin, addr: w.addr, key: w.key}):
+		p.grants.entries[w.slot].exposed = true
+		p.queue(framePlaced)
+	default:
+		pin.release()
+		return false
+	}
+	m.wants.pop()
+	return true
+}

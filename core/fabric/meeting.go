@@ -1,0 +1,193 @@
+package fabric
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// maxNote limits one note of the handshake.
+const maxNote = 32 << 10
+
+// A note is one step of the handshake: JSON behind a 32-bit length. Fields that a
+// reader does not know are ignored.
+type note struct {
+	Step step `json:"step"`
+
+	Job       string   `json:"job,omitempty"`
+	Nonce     []byte   `json:"nonce,omitempty"`
+	NoAuth    bool     `json:"no_auth,omitempty"`
+	Proof     []byte   `json:"proof,omitempty"`
+	Identity  string   `json:"identity,omitempty"`
+	Providers []string `json:"providers,omitempty"`
+	Control   bool     `json:"control,omitempty"`
+	Data      []byte   `json:"data,omitempty"`
+
+	Error       string `json:"error,omitempty"`
+	Unavailable bool   `json:"unavailable,omitempty"`
+}
+
+type step string
+
+const (
+	stepHello   step = "hello"
+	stepProof   step = "proof"
+	stepIntro   step = "intro"
+	stepOpened  step = "opened"
+	stepData    step = "data"
+	stepVerdict step = "verdict"
+)
+
+func readNote(r io.Reader) (n note, err error) {
+	var length [4]byte
+	if _, err = io.ReadFull(r, length[:]); err != nil {
+		return n, err
+	}
+	size := le.Uint32(length[:])
+	if size > maxNote {
+		return n, violation("a handshake step of %d bytes, and the limit is %d", size, maxNote)
+	}
+	text := make([]byte, size)
+	if _, err = io.ReadFull(r, text); err != nil {
+		return n, err
+	}
+	if err = json.Unmarshal(text, &n); err != nil {
+		return n, violation("a malformed handshake step: %w", err)
+	}
+	return n, nil
+}
+
+// A meeting is the TCP connection on which two peers shake hands. It reads no
+// byte ahead, because a link may take the socket over.
+type meeting struct {
+	conn     *net.TCPConn
+	dialed   bool
+	secret   []byte
+	hijacked bool
+	verdict  *note // the peer's, if it came in place of an exchange
+}
+
+// bind makes the connection's calls return when ctx ends.
+func (m *meeting) bind(ctx context.Context) (unbind func() bool) {
+	return context.AfterFunc(ctx, func() { _ = m.conn.SetDeadline(time.Unix(1, 0)) })
+}
+
+func (m *meeting) send(n note) error {
+	text, err := json.Marshal(n)
+	if err != nil {
+		return err
+	}
+	if len(text) > maxNote {
+		return core.Errorf(core.ErrLimit, "a handshake step has %d bytes, and the limit is %d", len(text), maxNote)
+	}
+	_, err = m.conn.Write(append(le.AppendUint32(nil, uint32(len(text))), text...))
+	return err
+}
+
+func (m *meeting) expect(s step) (note, error) {
+	n, err := readNote(m.conn)
+	if err == nil && n.Step != s {
+		err = violation("the handshake step %q in place of %q", n.Step, s)
+	}
+	return n, err
+}
+
+// swap sends a note and reads the peer's for the same step.
+func (m *meeting) swap(n note) (note, error) {
+	if err := m.send(n); err != nil {
+		return note{}, err
+	}
+	return m.expect(n.Step)
+}
+
+func (m *meeting) Dialed() bool   { return m.dialed }
+func (m *meeting) Secret() []byte { return m.secret }
+
+func (m *meeting) Addrs() (local, remote netip.AddrPort) {
+	return addrPort(m.conn.LocalAddr()), addrPort(m.conn.RemoteAddr())
+}
+
+func addrPort(a net.Addr) netip.AddrPort {
+	tcp, _ := a.(*net.TCPAddr)
+	ap := tcp.AddrPort()
+	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
+}
+
+var errPeerGaveUp = errors.New("the peer gave up on this provider")
+
+func (m *meeting) Exchange(_ context.Context, ours []byte) ([]byte, error) {
+	if len(ours) > core.MaxExchange {
+		return nil, core.Errorf(core.ErrLimit, "an exchange has %d bytes, and the limit is %d", len(ours), core.MaxExchange)
+	}
+	if m.verdict != nil {
+		return nil, errPeerGaveUp
+	}
+	if err := m.send(note{Step: stepData, Data: ours}); err != nil {
+		return nil, err
+	}
+	n, err := readNote(m.conn)
+	switch {
+	case err != nil:
+		return nil, err
+	case n.Step == stepVerdict:
+		m.verdict = &n
+		return nil, errPeerGaveUp
+	case n.Step != stepData:
+		return nil, violation("the handshake step %q in place of an exchange", n.Step)
+	}
+	return n.Data, nil
+}
+
+// agree tells the peer how a step went here, and learns how it went there. The
+// first result is why it failed on either side; the second is a broken meeting.
+func (m *meeting) agree(s step, ours error) (failure, err error) {
+	n := note{Step: s}
+	if ours != nil {
+		n.Error, n.Unavailable = fmt.Sprintf("%.2000s", ours), errors.Is(ours, core.ErrUnavailable)
+	}
+	if err = m.send(n); err != nil {
+		return ours, err
+	}
+	theirs := m.verdict
+	m.verdict = nil
+	// One exchange may have been on its way when this side failed.
+	for theirs == nil || theirs.Step == stepData {
+		if n, err = readNote(m.conn); err != nil {
+			return ours, err
+		}
+		theirs = &n
+	}
+	switch {
+	case theirs.Step != s:
+		return ours, violation("the handshake step %q in place of %q", theirs.Step, s)
+	case theirs.Error == "" || ours != nil && !errors.Is(ours, errPeerGaveUp):
+		return ours, nil
+	case theirs.Unavailable:
+		return core.Errorf(core.ErrUnavailable, "on the peer: %s", theirs.Error), nil
+	}
+	return fmt.Errorf("on the peer: %s", theirs.Error), nil
+}
+
+func (m *meeting) Hijack() (fd int, err error) {
+	raw, err := m.conn.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	var dupErr error
+	err = raw.Control(func(s uintptr) { fd, dupErr = unix.FcntlInt(s, unix.F_DUPFD_CLOEXEC, 0) })
+	if err = errors.Join(err, dupErr); err != nil {
+		return -1, fmt.Errorf("take over the socket: %w%s", err, descriptorHint(err))
+	}
+	m.hijacked = true
+	_ = m.conn.Close() // The copy keeps the socket open.
+	return fd, nil
+}

@@ -1,0 +1,116 @@
+package fabric
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A poller watches descriptors, and can sleep on Go's own poller until one signals.
+//
+// The descriptors are in an inner epoll set, which is the one member of an outer
+// set that Go watches. The member is switched off except during sleep. Otherwise
+// each packet would wake an idle thread of the runtime while the driver spins.
+type poller struct {
+	inner, outer int
+	file         *os.File // owns outer
+	raw          syscall.RawConn
+	events       [128]unix.EpollEvent
+
+	switchOn func(uintptr) bool // made once, so that sleeping allocates nothing
+	on       bool
+}
+
+func newPoller() (_ *poller, err error) {
+	p := &poller{inner: -1, outer: -1}
+	defer func() {
+		if err != nil {
+			_ = p.close()
+			err = fmt.Errorf("set up epoll: %w%s", err, descriptorHint(err))
+		}
+	}()
+	if p.inner, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return nil, err
+	}
+	if p.outer, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return nil, err
+	}
+	err = errors.Join(unix.SetNonblock(p.outer, true), unix.EpollCtl(p.outer, unix.EPOLL_CTL_ADD, p.inner, &unix.EpollEvent{}))
+	p.file = os.NewFile(uintptr(p.outer), "epoll")
+	if err != nil {
+		return nil, err
+	}
+	p.switchOn = func(uintptr) bool {
+		if p.on {
+			return true
+		}
+		p.on = true
+		return p.member(unix.EPOLLIN) != nil
+	}
+	p.raw, err = p.file.SyscallConn()
+	return p, err
+}
+
+func descriptorHint(err error) string {
+	if errors.Is(err, unix.EMFILE) {
+		return "\nraise the limit on open files: ulimit -n, or LimitNOFILE= in the service"
+	}
+	return ""
+}
+
+func (p *poller) member(events uint32) error {
+	return unix.EpollCtl(p.outer, unix.EPOLL_CTL_MOD, p.inner, &unix.EpollEvent{Events: events})
+}
+
+func (p *poller) add(fd int, events uint32) error {
+	event := unix.EpollEvent{Events: events | unix.EPOLLRDHUP | unix.EPOLLET, Fd: int32(fd)}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.inner, unix.EPOLL_CTL_ADD, fd, &event))
+}
+
+func (p *poller) remove(fd int) {
+	// This fails only for a descriptor that was never added.
+	_ = unix.EpollCtl(p.inner, unix.EPOLL_CTL_DEL, fd, nil)
+}
+
+// ready returns the events since the last call, without waiting.
+func (p *poller) ready() []unix.EpollEvent {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.inner),
+		uintptr(unsafe.Pointer(&p.events)), uintptr(len(p.events)), 0, 0, 0)
+	if errno != 0 {
+		return nil
+	}
+	return p.events[:n]
+}
+
+// prepare forgets earlier interruptions. Those that follow it end the next sleep.
+func (p *poller) prepare() { _ = p.file.SetReadDeadline(time.Time{}) }
+
+func (p *poller) interrupt() { _ = p.file.SetReadDeadline(time.Unix(1, 0)) }
+
+// sleep returns when a descriptor signals or interrupt is called.
+func (p *poller) sleep() {
+	_ = p.raw.Read(p.switchOn)
+	if p.on {
+		p.on = false
+		_ = p.member(0)
+	}
+}
+
+func (p *poller) close() error {
+	var errs []error
+	if p.file != nil {
+		errs = append(errs, p.file.Close())
+	}
+	if p.inner >= 0 {
+		errs = append(errs, unix.Close(p.inner))
+	}
+	return errors.Join(errs...)
+}
+
+// yield offers the core to another process.
+func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -1,0 +1,35 @@
+package fabric
+
+import "sync/atomic"
+
+// A Signal wakes the goroutine that waits for it in [Node.Wait]. Several fires
+// before a wait count as one, so waiters test their own condition in a loop.
+// The zero Signal is ready to use.
+type Signal struct {
+	state  atomic.Uint32
+	wake   chan struct{}
+	driver *driver // whose count of parked waiters includes this one
+}
+
+const (
+	signalIdle = iota
+	signalParked
+	signalFired
+)
+
+// Fire never blocks, and may be called from any goroutine.
+func (s *Signal) Fire() {
+	if s.state.Swap(signalFired) == signalParked {
+		s.driver.parked.Add(-1)
+		s.wake <- struct{}{}
+	}
+}
+
+// take resets the signal if it has fired.
+func (s *Signal) take() bool {
+	if s.state.Load() != signalFired {
+		return false
+	}
+	s.state.Store(signalIdle)
+	return true
+}

@@ -1,0 +1,269 @@
+// Package testmem is the allocator of core's tests and of the conformance suite.
+// It never reuses memory, and it counts what is outstanding, so that leaks show.
+package testmem
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// size is the address space of one allocator.
+const size = 1 << 30
+
+// An Allocator implements [core.Allocator].
+type Allocator struct {
+	fd     int
+	mem    []byte
+	budget int64
+
+	mu     sync.Mutex
+	next   int
+	blocks []*block
+	refuse bool
+	counts Counts
+}
+
+// Counts is what an allocator has outstanding.
+type Counts struct {
+	Buffers, Holds, Leases int
+	Pinned                 int64
+	Registrations          int // since the start
+}
+
+type block struct {
+	a          *Allocator
+	start, end int
+	freed      bool
+	holds      int
+	pins       []*pin
+}
+
+type pin struct {
+	block     *block
+	registrar core.Registrar
+	core.Registration
+	leases int
+}
+
+// New returns an allocator that pins at most budget bytes.
+func New(budget int64) (*Allocator, error) {
+	fd, err := unix.MemfdCreate("pinion-test", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, err
+	}
+	a := &Allocator{fd: fd, budget: budget}
+	if err = unix.Ftruncate(fd, size); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK)
+	}
+	if err == nil {
+		a.mem, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	}
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return a, nil
+}
+
+// Close unmaps everything.
+func (a *Allocator) Close() error { return errors.Join(unix.Munmap(a.mem), unix.Close(a.fd)) }
+
+// Counts returns what is outstanding.
+func (a *Allocator) Counts() Counts {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.counts
+}
+
+// RefusePins makes the budget look spent from now on.
+func (a *Allocator) RefusePins() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.refuse = true
+}
+
+// Fd implements [core.Allocator].
+func (a *Allocator) Fd() int { return a.fd }
+
+// PinBudget implements [core.Allocator].
+func (a *Allocator) PinBudget() int64 { return a.budget }
+
+// Alloc implements [core.Allocator].
+func (a *Allocator) Alloc(n int) (core.Buffer, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	b, err := a.alloc(n)
+	if err != nil {
+		return core.Buffer{}, err
+	}
+	return core.NewBuffer(b, 0, n), nil
+}
+
+func (a *Allocator) alloc(n int) (*block, error) {
+	page := os.Getpagesize()
+	b := &block{a: a, start: a.next, end: a.next + (max(n, 1)+page-1)/page*page}
+	if b.end > size {
+		return nil, core.Errorf(core.ErrPoolLimit, "the test allocator has handed out all its %d bytes", size)
+	}
+	a.next, a.blocks = b.end, append(a.blocks, b)
+	a.counts.Buffers++
+	return b, nil
+}
+
+func (a *Allocator) offset(mem []byte) int {
+	return int(uintptr(unsafe.Pointer(unsafe.SliceData(mem))) - uintptr(unsafe.Pointer(&a.mem[0])))
+}
+
+// Hold implements [core.Allocator].
+func (a *Allocator) Hold(mem []byte) (core.Hold, error) {
+	at := a.offset(mem)
+	if len(mem) == 0 || at < 0 || at >= size {
+		return nil, nil
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, b := range a.blocks {
+		if !b.freed && at >= b.start && at+len(mem) <= b.end {
+			b.holds++
+			a.counts.Holds++
+			return b, nil
+		}
+	}
+	return nil, core.ErrFreed
+}
+
+// Reserve implements [core.Allocator].
+func (a *Allocator) Reserve(r core.Registrar, n int) ([]byte, core.Lease, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	b, err := a.alloc(n)
+	if err != nil {
+		return nil, nil, err
+	}
+	p, err := b.pin(r)
+	b.free() // The lease alone keeps it.
+	if err != nil {
+		return nil, nil, err
+	}
+	return a.mem[b.start : b.start+n], p, nil
+}
+
+// Unpin implements [core.Allocator].
+func (a *Allocator) Unpin(r core.Registrar) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, b := range a.blocks {
+		b.unpin(func(p *pin) bool { return p.registrar == r })
+	}
+}
+
+func (b *block) Memory(uint32) []byte { return b.a.mem[b.start:b.end] }
+
+func (b *block) Free(uint32) error {
+	b.a.mu.Lock()
+	defer b.a.mu.Unlock()
+	if b.freed {
+		return core.ErrFreed
+	}
+	b.free()
+	return nil
+}
+
+func (b *block) free() {
+	b.freed = true
+	b.a.counts.Buffers--
+	b.settle()
+}
+
+func (b *block) settle() {
+	if b.freed && b.holds == 0 {
+		b.unpin(func(*pin) bool { return true })
+	}
+}
+
+func (b *block) unpin(match func(*pin) bool) {
+	b.pins = slices.DeleteFunc(b.pins, func(p *pin) bool {
+		if p.leases > 0 || !match(p) {
+			return false
+		}
+		if p.Close() == nil {
+			b.a.counts.Pinned -= int64(b.end - b.start)
+		}
+		return true
+	})
+}
+
+func (b *block) Place(mem []byte) core.Place {
+	return core.Place{Size: size, Offset: uint64(b.a.offset(mem))}
+}
+
+func (b *block) Release() {
+	b.a.mu.Lock()
+	defer b.a.mu.Unlock()
+	b.holds--
+	b.a.counts.Holds--
+	b.settle()
+}
+
+func (b *block) Pin(r core.Registrar, _ []byte) core.Lease {
+	b.a.mu.Lock()
+	defer b.a.mu.Unlock()
+	if p, err := b.pin(r); err == nil {
+		return p
+	}
+	return nil
+}
+
+func (b *block) Pinned(r core.Registrar, _ []byte) core.Lease {
+	b.a.mu.Lock()
+	defer b.a.mu.Unlock()
+	if p := b.lease(r); p != nil {
+		return p
+	}
+	return nil
+}
+
+func (b *block) lease(r core.Registrar) *pin {
+	for _, p := range b.pins {
+		if p.registrar == r {
+			p.leases++
+			b.a.counts.Leases++
+			return p
+		}
+	}
+	return nil
+}
+
+func (b *block) pin(r core.Registrar) (*pin, error) {
+	if p := b.lease(r); p != nil {
+		return p, nil
+	}
+	a, n := b.a, int64(b.end-b.start)
+	if a.refuse || a.counts.Pinned+n > a.budget {
+		return nil, fmt.Errorf("pin %d bytes on %s: %w", n, r.Name(), core.ErrPinLimit)
+	}
+	registration, err := r.Register(a.mem[b.start:b.end])
+	if err != nil {
+		return nil, errors.Join(core.ErrPinLimit, err)
+	}
+	a.counts.Pinned += n
+	a.counts.Registrations++
+	b.pins = append(b.pins, &pin{block: b, registrar: r, Registration: registration})
+	return b.lease(r), nil
+}
+
+func (p *pin) Release() {
+	a := p.block.a
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	p.leases--
+	a.counts.Leases--
+	p.block.settle()
+}

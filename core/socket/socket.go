@@ -1,0 +1,104 @@
+// Package socket makes a link of a connected stream socket.
+package socket
+
+import (
+	"io"
+	"os"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// maxParts limits the slices of one system call. More take further calls.
+const maxParts = 8
+
+type link struct {
+	fd  int
+	iov [maxParts]unix.Iovec
+}
+
+// NewLink takes ownership of fd, which must be non-blocking.
+func NewLink(fd int) core.Link { return &link{fd: fd} }
+
+func (l *link) Fd() int { return l.fd }
+
+func (l *link) Close() error { return os.NewSyscallError("close", unix.Close(l.fd)) }
+
+// The calls below are raw. They cannot block, and telling the scheduler about
+// them lets it hand the processor to another thread in the middle of a long copy.
+
+func (l *link) Read(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	for {
+		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(l.fd),
+			uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), 0, 0, 0)
+		switch {
+		case errno == unix.EINTR:
+		case errno == unix.EAGAIN:
+			return 0, nil
+		case errno != 0:
+			return 0, os.NewSyscallError("recv", errno)
+		case n == 0:
+			return 0, io.EOF
+		default:
+			return int(n), nil
+		}
+	}
+}
+
+func (l *link) Write(parts [][]byte) (int, error) {
+	total := 0
+	for len(parts) > 0 {
+		count, size := 0, 0
+		for ; len(parts) > 0 && count < maxParts; parts = parts[1:] {
+			if part := parts[0]; len(part) > 0 {
+				l.iov[count].Base = &part[0]
+				l.iov[count].SetLen(len(part))
+				count++
+				size += len(part)
+			}
+		}
+		if count == 0 {
+			break
+		}
+		n, err := l.send(l.iov[:count])
+		clear(l.iov[:count])
+		total += n
+		if err != nil || n < size {
+			return total, err
+		}
+	}
+	return total, nil
+}
+
+func (l *link) send(iov []unix.Iovec) (int, error) {
+	for {
+		var n uintptr
+		var errno unix.Errno
+		if len(iov) == 1 {
+			// sendto saves the kernel copying a header and a vector.
+			n, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(l.fd),
+				uintptr(unsafe.Pointer(iov[0].Base)), uintptr(iov[0].Len), unix.MSG_NOSIGNAL, 0, 0)
+		} else {
+			header := unix.Msghdr{Iov: &iov[0]}
+			header.SetIovlen(len(iov))
+			n, _, errno = unix.RawSyscall(unix.SYS_SENDMSG, uintptr(l.fd),
+				uintptr(unsafe.Pointer(&header)), unix.MSG_NOSIGNAL)
+		}
+		runtime.KeepAlive(iov)
+		switch errno {
+		case 0:
+			return int(n), nil
+		case unix.EAGAIN:
+			return 0, nil
+		case unix.EINTR:
+		default:
+			return 0, os.NewSyscallError("send", errno)
+		}
+	}
+}

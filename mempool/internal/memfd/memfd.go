@@ -1,0 +1,58 @@
+// Package memfd maps segments of one growing, sealed memfd.
+package memfd
+
+import (
+	"errors"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A File only grows, so a peer that maps part of it can never be made to fault.
+type File struct {
+	fd   int
+	size int64
+}
+
+// Create makes an empty file.
+func Create(name string) (*File, error) {
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, os.NewSyscallError("memfd_create", err)
+	}
+	if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
+		return nil, errors.Join(os.NewSyscallError("seal a memfd", err), unix.Close(fd))
+	}
+	return &File{fd: fd}, nil
+}
+
+// Fd is the descriptor, which stays the file's.
+func (f *File) Fd() int { return f.fd }
+
+// Close leaves existing mappings valid.
+func (f *File) Close() error { return os.NewSyscallError("close", unix.Close(f.fd)) }
+
+// Grow adds size bytes and maps them. They take no memory until they are touched.
+func (f *File) Grow(size int) (mem []byte, start int64, err error) {
+	start = f.size
+	// Mapping comes first, because a file that has grown in vain cannot shrink.
+	if mem, err = unix.Mmap(f.fd, start, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE); err != nil {
+		return nil, 0, os.NewSyscallError("mmap", err)
+	}
+	if err = unix.Ftruncate(f.fd, start+int64(size)); err != nil {
+		return nil, 0, errors.Join(os.NewSyscallError("ftruncate", err), unix.Munmap(mem))
+	}
+	f.size += int64(size)
+	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE) // A hint, which the kernel may refuse.
+	return mem, start, nil
+}
+
+// Discard gives the pages of mem back to the kernel. They then read as zeros.
+func Discard(mem []byte) error { return os.NewSyscallError("madvise", unix.Madvise(mem, unix.MADV_REMOVE)) }
+
+// Unmap undoes Grow's mapping.
+func Unmap(mem []byte) error { return os.NewSyscallError("munmap", unix.Munmap(mem)) }
+
+// Address is where mem starts.
+func Address(mem []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(mem))) }

@@ -1,0 +1,133 @@
+package mempool
+
+import (
+	"slices"
+
+	"github.com/pinion-ps/pinion/mempool/internal/memfd"
+)
+
+type tier uint8
+
+const (
+	reserveTier tier = iota
+	slabTier
+	extentTier
+	tierCount
+)
+
+type region struct {
+	pool      *Pool
+	tier      tier
+	class     int
+	segment   *segment
+	offset    int    // in the segment
+	mem       []byte // whole pages
+	blockSize int
+	blocks    []block
+
+	// These are guarded by the pool's mutex.
+	pins      []*pin
+	idleTicks int
+	uses      uint64 // the sum of the blocks' generations at the last tick
+}
+
+// Everything below is called with the pool's mutex held.
+
+// room is how much the slabs and extents may still grow.
+func (p *Pool) room() int64 { return p.limit - p.bytes[slabTier] - p.bytes[extentTier] }
+
+func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
+	n := roundUp(blockSize*count, pageSize)
+	if t != reserveTier && int64(n) > p.room() {
+		return nil, p.errLimit(n)
+	}
+	s, offset, err := p.takeSpace(roundUp(n, granule))
+	if err != nil {
+		return nil, err
+	}
+	r := &region{pool: p, tier: t, segment: s, offset: offset, mem: s.mem[offset:][:n:n], blockSize: blockSize}
+	if t != reserveTier {
+		r.blocks = make([]block, count)
+		for i := range r.blocks {
+			r.blocks[i].region, r.blocks[i].offset = r, i*blockSize
+		}
+	}
+	s.mark(r, r)
+	p.regions[r] = struct{}{}
+	p.bytes[t] += int64(n)
+	return r, nil
+}
+
+// trim gives up the regions that it has found unused this many times in a row.
+func (p *Pool) trim(ticks int) {
+	for r := range p.regions {
+		if uses, unused := r.unused(); !unused || uses != r.uses {
+			r.uses, r.idleTicks = uses, 0
+			if !unused {
+				continue
+			}
+		}
+		if r.idleTicks++; r.idleTicks > ticks {
+			p.retire(r)
+		}
+	}
+	p.unmapIfDone()
+}
+
+func (r *region) unused() (uses uint64, ok bool) {
+	for i := range r.blocks {
+		s := r.blocks[i].state.Load()
+		if uint32(s) != 0 {
+			return 0, false
+		}
+		uses += s >> 32
+	}
+	return uses, true
+}
+
+// retire gives up a region, unless a block or a pin of it is in use.
+func (p *Pool) retire(r *region) {
+	if _, listed := p.regions[r]; !listed || slices.ContainsFunc(r.pins, (*pin).leased) || !p.kill(r) {
+		return
+	}
+	// Pages that a device can still reach must not go to anyone else.
+	for len(r.pins) > 0 {
+		if !p.unpin(r.pins[0]) {
+			return
+		}
+	}
+	switch r.tier {
+	case slabTier:
+		p.unlistSlab(r)
+	case extentTier:
+		p.unlistExtent(r)
+	}
+	r.segment.mark(r, nil)
+	if err := memfd.Discard(r.mem); err != nil {
+		p.logger.Warn("the kernel did not take unused pool memory back", "error", err)
+	}
+	r.segment.putSpace(r.offset, roundUp(len(r.mem), granule))
+	p.bytes[r.tier] -= int64(len(r.mem))
+	delete(p.regions, r)
+	p.unmapIfDone()
+}
+
+// kill marks every block dead, or none. An allocation can win the race for one.
+func (p *Pool) kill(r *region) bool {
+	if _, ok := r.unused(); !ok {
+		return false
+	}
+	for i := range r.blocks {
+		s := r.blocks[i].state.Load()
+		if uint32(s) == 0 && r.blocks[i].state.CompareAndSwap(s, s|dead) {
+			continue
+		}
+		for j := range i {
+			// Its hint may have been dropped while it looked dead.
+			r.blocks[j].state.And(^uint64(dead))
+			p.listBlock(&r.blocks[j])
+		}
+		return false
+	}
+	return true
+}

@@ -213,6 +213,28 @@ func TestTensorsLongerThanOneCall(t *testing.T) {
 	})
 }
 
+// Sums of over 32 MiB take another loop on x86. Repeated inputs make them cheap.
+func TestSumsLargerThanTheCache(t *testing.T) {
+	const period, repeats, count = 521, 16, 2049
+	eachKernel(t, summable, func(t *testing.T, k kernel, dt dtype.Type) {
+		if k == plain {
+			t.Skip("plain Go has one loop for every size")
+		}
+		r := rand.New(rand.NewPCG(5, 0))
+		srcs := append(randomInputs(r, dt, 3, period), slices.Repeat([][]byte{make([]byte, period*width(dt))}, count-3)...)
+		long := slices.Repeat([][]byte{make([]byte, repeats*period*width(dt))}, count)
+		for i, src := range srcs[:3] {
+			long[i] = bytes.Repeat(src, repeats)
+		}
+		divisor := count
+		if fraction(dt) == 0 {
+			divisor = 1 // the mean of integers is plain Go
+		}
+		want := bytes.Repeat(reduced(t, k, dt, srcs, divisor), repeats)
+		require.True(t, bytes.Equal(want, reduced(t, k, dt, long, divisor)))
+	})
+}
+
 func TestMostInputs(t *testing.T) {
 	eachKernel(t, summable, func(t *testing.T, k kernel, dt dtype.Type) {
 		element := inf(dt)

@@ -7,69 +7,69 @@ import "github.com/pinion-ps/pinion/kv/dtype"
 func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
 	switch {
 	case k == avx512 && t == dtype.Float32:
-		sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx512 && t == dtype.Float64:
-		sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx512 && t == dtype.Float16:
-		sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx512 && t == dtype.BFloat16:
-		sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx512 && t == dtype.Int32:
-		sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx512 && t == dtype.Int64:
-		sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.Float32:
-		sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.Float64:
-		sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.Float16:
-		sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.BFloat16:
-		sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.Int32:
-		sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == avx2 && t == dtype.Int64:
-		sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
 	}
 }
 
 //go:noescape
-func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 func (k kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) {
 	switch {

@@ -7,39 +7,39 @@ import "github.com/pinion-ps/pinion/kv/dtype"
 func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
 	switch {
 	case k == neon && t == dtype.Float32:
-		sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == neon && t == dtype.Float64:
-		sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == neon && t == dtype.Float16:
-		sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == neon && t == dtype.BFloat16:
-		sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == neon && t == dtype.Int32:
-		sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	case k == neon && t == dtype.Int64:
-		sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor))
+		sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
 	}
 }
 
 //go:noescape
-func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 //go:noescape
-func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale)
+func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
 
 func (k kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) {
 	switch {

@@ -3,8 +3,8 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumFloat32NEON(SB), NOSPLIT, $0-80
+// func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumFloat32NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -131,8 +131,8 @@ elementTest:
 	BLE element
 	RET
 
-// func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumFloat64NEON(SB), NOSPLIT, $0-80
+// func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumFloat64NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -259,8 +259,8 @@ elementTest:
 	BLE element
 	RET
 
-// func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumFloat16NEON(SB), NOSPLIT, $0-80
+// func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumFloat16NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -426,8 +426,8 @@ elementTest:
 	BLE element
 	RET
 
-// func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumBFloat16NEON(SB), NOSPLIT, $0-80
+// func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumBFloat16NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -641,8 +641,8 @@ elementTest:
 	BLE element
 	RET
 
-// func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumInt32NEON(SB), NOSPLIT, $0-80
+// func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumInt32NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -728,8 +728,8 @@ elementTest:
 	BLE element
 	RET
 
-// func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale)
-TEXT ·sumInt64NEON(SB), NOSPLIT, $0-80
+// func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+TEXT ·sumInt64NEON(SB), NOSPLIT, $0-81
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5

@@ -4,6 +4,7 @@
 // Every kernel is three loops with one body: over several vectors, over one
 // vector, and over one element in a vector's lowest lane. They differ only in how
 // they load and store, so an element gets the same bits from each, NaNs included.
+// On x86 a sum has a fourth loop, which prefetches.
 package main
 
 import (
@@ -58,8 +59,9 @@ type operation struct {
 var operations = []operation{{
 	name: "sum", elements: []element{f32, f64, f16, bf16, i32, i64}, body: isa.sum,
 	params: "dst []byte, srcs [][]byte, from, to, divisor int", args: "dst, srcs, from, to, divisor",
-	asmParams: "dst []byte, srcs [][]byte, from, to int, by scale", asmArgs: "dst, srcs, from, to, scaleFor(t, divisor)",
-	frame: 80,
+	asmParams: "dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool",
+	asmArgs:   "dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs)",
+	frame:     81,
 }, {
 	name: "accumulate", elements: []element{f16, bf16}, body: isa.accumulate,
 	params: "acc, dst, src []byte", args: "acc, dst, src",
@@ -74,15 +76,20 @@ var operations = []operation{{
 
 // A step is one turn of a loop.
 type step struct {
-	label   string
-	vectors int
-	bytes   int  // of each input
-	single  bool // it handles one element
+	label    string
+	vectors  int
+	bytes    int  // of each input
+	single   bool // it handles one element
+	prefetch bool
 }
 
 // steps lists the loops of a kernel that loads vector bytes of input at a time.
 func steps(e element, vector, unroll int) []step {
-	return []step{{"wide", unroll, unroll * vector, false}, {"vector", 1, vector, false}, {"element", 1, e.bytes, true}}
+	return []step{
+		{label: "wide", vectors: unroll, bytes: unroll * vector},
+		{label: "vector", vectors: 1, bytes: vector},
+		{label: "element", vectors: 1, bytes: e.bytes, single: true},
+	}
 }
 
 // A listing is source text.

@@ -11,6 +11,16 @@ type x86 struct {
 	avx512 bool
 }
 
+const (
+	// streamBytes is the longest step of the loop that prefetches. Short steps cost
+	// more instructions, but spread the requests evenly over the inputs.
+	streamBytes = 256
+
+	// prefetchDistance covers the latency of memory. A longer one gains nothing, and
+	// holds more of the cache for each input.
+	prefetchDistance = 2048
+)
+
 // Vector registers, after the accumulators.
 const (
 	xTemp = accumulators + iota
@@ -48,7 +58,7 @@ func (x x86) half(n int) string { return fmt.Sprint(x.pick("Y", "X"), n) }
 
 func (x x86) and() string { return x.pick("VPANDD", "VPAND") }
 
-// loops writes a kernel's three loops and its return.
+// loops writes a kernel's loops and its return.
 func (x x86) loops(steps []step, body func(step)) {
 	for _, s := range steps {
 		x.op("JMP %sTest", s.label)
@@ -121,7 +131,12 @@ func (x x86) sum(e element) {
 		x.roundingConstants()
 	}
 
-	x.loops(steps(e, vector, accumulators/perVector), func(s step) {
+	unroll := accumulators / perVector
+	stream := step{label: "stream", vectors: min(unroll, streamBytes/vector), prefetch: true}
+	stream.bytes = stream.vectors * vector
+	x.op("CMPB prefetch+80(FP), $0")
+	x.op("JEQ wideTest")
+	x.loops(append([]step{stream}, steps(e, vector, unroll)...), func(s step) {
 		x.op("MOVQ (SI), R10")
 		x.read(e, s, true)
 		x.op("LEAQ 24(SI), R9")
@@ -135,10 +150,19 @@ func (x x86) sum(e element) {
 			x.scale(e, s.label, s.vectors*perVector)
 		}
 		x.op("LEAQ (DI)(AX*1), R10")
+		x.prefetch(s)
 		for i := range s.vectors {
 			x.write(e, s, i)
 		}
 	})
+}
+
+// prefetch asks for the lines that a later step will need from R10. It stops at the
+// second-level cache: on Zen 4, going on to the first is slower than no prefetch.
+func (x x86) prefetch(s step) {
+	for line := 0; s.prefetch && line < s.bytes; line += 64 {
+		x.op("PREFETCHT1 %d(R10)", prefetchDistance+line)
+	}
 }
 
 // read adds the input at R10 to the accumulators. The first input sets them, since
@@ -154,6 +178,7 @@ func (x x86) read(e element, s step, first bool) {
 		x.op("VADDPS %s, %s, %[2]s", x.reg(temp), x.reg(n))
 	}
 	x.op("ADDQ AX, R10")
+	x.prefetch(s)
 	for i := range s.vectors {
 		switch {
 		case e == f16:

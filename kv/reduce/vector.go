@@ -8,6 +8,12 @@ import (
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
+// cacheBytes is the size of a sum above which the x86 kernels prefetch. That gains
+// up to a third from memory, and loses a fifth on bytes that are in a cache already.
+const cacheBytes = 32 << 20
+
+func outOfCache(dst []byte, srcs [][]byte) bool { return len(dst) > cacheBytes/(len(srcs)+1) }
+
 // A scale tells a vector kernel what to do with a sum before it is stored.
 type scale struct {
 	mode   uint64

@@ -15,6 +15,7 @@ type Window struct {
 	slot       uint32
 	generation uint32
 	writable   bool
+	mapped     bool
 }
 
 // A window is the table entry behind a Window.
@@ -34,6 +35,9 @@ func (w Window) Len() int { return w.size }
 // Writable is true for a destination and false for a source.
 func (w Window) Writable() bool { return w.writable }
 
+// Mapped reports whether the memory can be borrowed.
+func (w Window) Mapped() bool { return w.mapped }
+
 // entry returns the table entry, or why there is none. mu is held.
 func (w Window) entry() (*window, error) {
 	p := w.peer
@@ -50,23 +54,23 @@ func (p *Peer) errRevoked() error {
 	return core.Errorf(core.ErrRevoked, "%s has taken back the memory that it lent", p)
 }
 
-// Borrow returns n bytes from offset where they lie in the peer's memory, or nil
-// if they can only be reached by Fetch or Write. It is for the driver's calls
-// alone, and the slice is valid until that call returns. The peer can change the
-// bytes at any time, so they must not be used as lengths or indexes.
-func (w Window) Borrow(offset, n int) []byte {
-	p := w.peer
-	if p == nil || p.mapper == nil || offset < 0 || n <= 0 || n > w.size-offset {
-		return nil
+// Borrow returns n bytes from offset where they lie in the peer's memory, if the
+// window is mapped. It is for the driver's calls alone, and the slice is valid
+// until that call returns. The peer can change the bytes at any time, so they must
+// not be used as lengths or indexes.
+func (w Window) Borrow(offset, n int) ([]byte, error) {
+	if !w.mapped || offset < 0 || n < 0 || n > w.size-offset {
+		return nil, core.Errorf(core.ErrInvalid, "cannot borrow %d bytes at %d: the window is not mapped, or has only %d", n, offset, w.size)
 	}
+	p := w.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	e, err := w.entry()
-	if err != nil || e.mapped == nil {
-		return nil
+	if err != nil {
+		return nil, err
 	}
 	p.node.counters.borrowed.Add(int64(n))
-	return e.mapped[offset : offset+n : offset+n]
+	return e.mapped[offset : offset+n : offset+n], nil
 }
 
 // Fetch starts copying a source, from offset, into dst. If it returns nil, t
@@ -151,7 +155,8 @@ func (p *Peer) openWindows(d *Delivery, offers []byte) error {
 			}
 		}
 		d.Windows = append(d.Windows, Window{
-			peer: p, size: int(o.size), slot: o.slot, generation: e.generation, writable: o.flags&offerWritable != 0,
+			peer: p, size: int(o.size), slot: o.slot, generation: e.generation,
+			writable: o.flags&offerWritable != 0, mapped: e.mapped != nil,
 		})
 	}
 	return nil

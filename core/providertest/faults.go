@@ -120,7 +120,8 @@ func checkQuarantine(r *rig) {
 		a, b := r.pair()
 		g, w := a.lend(b, a.alloc(pool, 4096), true)
 		var borrowed []byte
-		b.drive(func() { borrowed = w.Borrow(0, 4096) })
+		b.drive(func() { borrowed, _ = w.Borrow(0, 4096) })
+		require.NotEmpty(r, borrowed)
 		resume := b.stop(func() {
 			borrowed[0] = poison
 			assert.Equal(r, 1, a.memory.Counts().Holds, "holds while the peer can write, once %s", how)

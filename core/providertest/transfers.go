@@ -104,9 +104,14 @@ func checkBorrow(r *rig) {
 	g, to := a.lend(b, dst, true)
 	_, private := a.lend(b, a.alloc(own, 100), false)
 	b.drive(func() {
-		copy(to.Borrow(0, len(dst)), from.Borrow(0, len(src)))
-		assert.Nil(r, from.Borrow(1, len(src)), "borrowing past the end")
-		assert.Nil(r, private.Borrow(0, 100), "borrowing memory that is not the pool's")
+		source, err := from.Borrow(0, len(src))
+		assert.NoError(r, err)
+		destination, err := to.Borrow(0, len(dst))
+		assert.NoError(r, err)
+		copy(destination, source)
+		_, err = from.Borrow(1, len(src))
+		assert.ErrorIs(r, err, core.ErrInvalid, "borrowing past the end")
+		assert.False(r, private.Mapped(), "memory that is not the pool's")
 	})
 	for _, w := range []fabric.Window{from, private, to} {
 		w.Release()

@@ -1,0 +1,134 @@
+package kv
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+	"github.com/pinion-ps/pinion/mempool"
+)
+
+// DefaultJoinTimeout is the [Config.JoinTimeout] of the zero Config.
+const DefaultJoinTimeout = 5 * time.Minute
+
+// Config sets up one process of a job. Every field but Scheduler has a default.
+type Config struct {
+	// Scheduler is the scheduler's host and port. The scheduler itself has no use for it.
+	Scheduler string
+
+	// Providers may carry tensors, best first. Use all.Providers() from the module
+	// providers/all. If a job has none, tensors go over TCP.
+	Providers []core.Provider
+
+	// Rank is the rank that a worker or a server asks for. If it is nil, the scheduler chooses.
+	Rank *int
+
+	// Listen is where a scheduler or a server listens. The default is a free port:
+	// on loopback for a scheduler, and for a server on its route to the scheduler.
+	Listen string
+
+	// Advertise is the host by which others reach a server, if not the one it listens on.
+	Advertise string
+
+	// Interface is the network interface or RDMA device to use for tensors.
+	Interface string
+
+	// Job must be the same in every process of a job.
+	Job string
+
+	// Token is the job's secret; see [fabric.LoadToken] for the default. NoAuth runs without one.
+	Token  string
+	NoAuth bool
+
+	// PinBudget and PoolLimit are in bytes; see [mempool.Config].
+	PinBudget, PoolLimit int64
+
+	// JoinTimeout is how long to wait for the job's other processes.
+	JoinTimeout time.Duration
+
+	// PeerTimeout is the longest that a dead or stopped peer goes unnoticed.
+	PeerTimeout time.Duration
+
+	// Logger gets each record with the role and the rank added.
+	Logger *slog.Logger
+}
+
+// closeTimeout is how long closing waits for peers to acknowledge a goodbye.
+const closeTimeout = 2 * time.Second
+
+// A process is what every role has.
+type process struct {
+	cfg    Config
+	pool   *mempool.Pool
+	node   *fabric.Node
+	logger *slog.Logger
+	rank   atomic.Int64 // -1 until it is known
+}
+
+func newProcess(cfg Config, role wire.Role) (*process, error) {
+	if cfg.JoinTimeout < 0 {
+		return nil, core.Errorf(core.ErrInvalid, "the join timeout is negative: %v", cfg.JoinTimeout)
+	}
+	if _, err := interfaceAddr(cfg.Interface); err != nil {
+		return nil, err
+	}
+	cfg.JoinTimeout = cmp.Or(cfg.JoinTimeout, DefaultJoinTimeout)
+	p := &process{cfg: cfg, logger: slog.New(slog.DiscardHandler)}
+	p.rank.Store(-1)
+	if cfg.Rank != nil {
+		p.rank.Store(int64(*cfg.Rank))
+	}
+	if cfg.Logger != nil {
+		p.logger = slog.New(rankHandler{cfg.Logger.Handler(), role, &p.rank})
+	}
+	var err error
+	if p.pool, err = mempool.New(mempool.Config{Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, Logger: p.logger}); err != nil {
+		return nil, err
+	}
+	p.node, err = fabric.New(fabric.Config{
+		Allocator: p.pool, Providers: cfg.Providers, Job: cfg.Job, Token: cfg.Token, NoAuth: cfg.NoAuth,
+		PeerTimeout: cfg.PeerTimeout, Interface: cfg.Interface, Logger: p.logger,
+	})
+	if err != nil {
+		return nil, errors.Join(err, p.pool.Close())
+	}
+	return p, nil
+}
+
+func (p *process) close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
+	return errors.Join(p.node.Close(ctx), p.pool.Close())
+}
+
+// rankHandler adds the rank to each record, because it is learnt after the logger is made.
+type rankHandler struct {
+	slog.Handler
+	role wire.Role
+	rank *atomic.Int64
+}
+
+func (h rankHandler) Handle(ctx context.Context, r slog.Record) error {
+	rank := slog.String("rank", "-")
+	if n := h.rank.Load(); n >= 0 {
+		rank = slog.Int64("rank", n)
+	}
+	labelled := slog.NewRecord(r.Time, r.Level, r.Message, r.PC)
+	labelled.AddAttrs(slog.String("role", string(h.role)), rank)
+	r.Attrs(func(a slog.Attr) bool { labelled.AddAttrs(a); return true })
+	return h.Handler.Handle(ctx, labelled)
+}
+
+func (h rankHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return rankHandler{h.Handler.WithAttrs(attrs), h.role, h.rank}
+}
+
+func (h rankHandler) WithGroup(name string) slog.Handler {
+	return rankHandler{h.Handler.WithGroup(name), h.role, h.rank}
+}

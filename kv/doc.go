@@ -1,0 +1,60 @@
+// Package kv is a parameter server: workers give tensors to servers, which store
+// them or sum them, and a scheduler brings the two together.
+//
+// A worker calls [Join]. It can then use the servers in two ways:
+//
+//   - As a store: [Client.Push] adds to a key or sets it, and [Client.Pull] reads it.
+//   - For rounds: in [Worker.PushPull] every worker gives a tensor, and all get
+//     the sum or the mean. Nothing is stored.
+//
+// Each call takes many keys, and has a Start form that returns a [Handle] so that
+// calls can overlap. Any memory will do, and memory from [Client.Alloc] is fastest:
+// servers on the same host use it where it lies, and RDMA needs no copy of it.
+//
+// [Visit] gives the store alone, without taking a worker's place. [StartScheduler],
+// [StartServer] and [Serve] run the other roles.
+package kv
+
+import (
+	"errors"
+
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// Kinds of failure, for [errors.Is]. Package core has those of the layers below,
+// such as core.ErrPeerLost and core.ErrQuarantined.
+var (
+	// ErrMismatch is a type or shape that differs from the stored key's, or from another worker's.
+	ErrMismatch = wire.ErrMismatch
+
+	// ErrUnknownKey is a pull of a key that nobody has pushed.
+	ErrUnknownKey = wire.ErrUnknownKey
+
+	// ErrIncomplete is a pull of a key whose first push has not finished.
+	ErrIncomplete = wire.ErrIncomplete
+
+	// ErrAbandoned is a round that another worker cancelled.
+	ErrAbandoned = wire.ErrAbandoned
+
+	// ErrJoinTimeout is a job that still lacked a process after [Config.JoinTimeout].
+	ErrJoinTimeout = wire.ErrJoinTimeout
+
+	// ErrPartial accompanies the error of a push that may have changed some values.
+	ErrPartial = errors.New("the push was cut short: each of its parts was applied whole or not at all")
+)
+
+// Limits.
+const (
+	// MaxKeyLength limits a key, in bytes.
+	MaxKeyLength = wire.MaxKeyLength
+
+	// MaxKeys limits the keys that one server stores, and those that one worker uses.
+	MaxKeys = wire.MaxKeys
+
+	// MaxInFlight limits the tensors in a client's unfinished calls.
+	MaxInFlight = wire.MaxRequests
+
+	// MaxWorkers and MaxServers limit a job.
+	MaxWorkers = wire.MaxWorkers
+	MaxServers = wire.MaxServers
+)

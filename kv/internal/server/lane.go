@@ -1,0 +1,135 @@
+package server
+
+import (
+	"errors"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+const (
+	// laneBytes bounds what one lane has on its way. It covers the delay of a
+	// 400 Gb/s link, and leaves half of a common 8 MiB memlock limit for the rest.
+	laneBytes = 4 << 20
+
+	// stepsInLane is how many steps fit a lane however many workers there are,
+	// down to steps of minStep.
+	stepsInLane = 4
+	minStep     = 16 << 10
+
+	// turnBytes is how much one lane may sum before the links are read again.
+	turnBytes = 512 << 10
+)
+
+// A lane is a queue of tasks with its own allowance, so that a client that has
+// stopped holds up only the tasks that need it.
+type lane struct {
+	tasks taskList
+	bytes int // of steps under way
+	awake bool
+}
+
+// engine runs the lanes.
+type engine struct {
+	awake, running []*lane
+	run            func() // made once, so that scheduling allocates nothing
+	starved        []*lane
+	stepsOut       int // steps that wait for transfers
+	poolLimit      int64
+
+	requests freeList[request]
+	tasks    freeList[task]
+	rounds   freeList[round]
+	steps    freeList[step]
+
+	sources, destinations, blocks [][]byte
+	block                         []byte
+}
+
+func (s *Server) initEngine() {
+	s.sources, s.blocks = make([][]byte, s.Workers), make([][]byte, max(s.Workers, 2))
+	s.block = make([]byte, wire.MaxInline)
+	s.poolLimit = s.Pool.Stats().Limit
+	s.run = func() {
+		s.running, s.awake = s.awake, s.running[:0]
+		for _, l := range s.running {
+			l.awake = false
+			s.advance(l)
+		}
+	}
+}
+
+func (s *Server) start(t *task) {
+	t.lane.tasks.push(t)
+	s.wake(t.lane)
+}
+
+func (s *Server) wake(l *lane) {
+	if l.awake || l.tasks.first == nil {
+		return
+	}
+	l.awake = true
+	if s.awake = append(s.awake, l); len(s.awake) == 1 {
+		s.Node.Run(s.run)
+	}
+}
+
+// advance starts steps until the lane is full, or has had its turn.
+func (s *Server) advance(l *lane) {
+	for done := 0; l.tasks.first != nil && l.bytes < laneBytes; {
+		if done >= turnBytes {
+			s.wake(l)
+			return
+		}
+		t := l.tasks.first
+		var err error
+		if !t.begun && t.entry != nil {
+			err = s.prepare(t)
+		}
+		t.begun = true
+		if err == nil && t.next < t.end {
+			n := s.stepSize(t)
+			err = s.beginStep(t, n)
+			if errors.Is(err, core.ErrPoolLimit) && s.stepsOut > 0 {
+				// Steps under way will give scratch memory back.
+				s.starved = append(s.starved, l)
+				return
+			}
+			done += n
+			if t.next += int64(n); t.next%t.layout.Part == 0 {
+				t.next += t.layout.Stride() - t.layout.Part
+			}
+		}
+		if err != nil || t.next >= t.end {
+			l.tasks.remove(t)
+			s.settle(t, err)
+		}
+	}
+}
+
+// stepSize is a whole part, so that a push is applied a part at a time. A round of
+// many workers takes less, to bound its scratch memory.
+func (s *Server) stepSize(t *task) int {
+	n := t.layout.Part
+	if t.round != nil && t.layout.Size > wire.MaxInline {
+		room := min(laneBytes, s.poolLimit/2)
+		for n > minStep && n*int64(len(t.requests))*stepsInLane > room {
+			n /= 2
+		}
+	}
+	return int(min(n, t.end-t.next))
+}
+
+// settle finishes a task that has failed, or has nothing left to do.
+func (s *Server) settle(t *task, err error) {
+	if err == nil && (t.next < t.end || len(t.steps) > 0) {
+		return
+	}
+	if t.round != nil && (errors.Is(err, core.ErrRevoked) || errors.Is(err, core.ErrPeerLost) || errors.Is(err, core.ErrPeerLeft)) {
+		if errors.Is(err, core.ErrRevoked) {
+			err = &core.Error{Kind: wire.ErrAbandoned, Cause: err}
+		}
+		err = brokenRound(t.key, err)
+	}
+	s.finish(t, err)
+}

@@ -1,0 +1,183 @@
+package server
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A set is the workers that started together, and their rounds.
+type set struct {
+	keys   map[string]*roundKey
+	lane   lane
+	broken error // why the first worker left
+}
+
+// A roundKey is kept between rounds, so that the next allocates nothing.
+type roundKey struct {
+	name string
+	open []*round // by seq
+}
+
+// A round collects each rank's announcement. If it fails it stays until all ranks
+// have been told, so that they stay in step.
+type round struct {
+	key     *roundKey
+	seq     uint64
+	task    *task // nil once it has failed
+	failure error
+	first   int // the rank whose tensor the others are compared with
+	arrived []bool
+	missing int
+}
+
+var errSetEnded = core.Errorf(core.ErrPeerLost, "the scheduler has given this worker up for dead")
+
+func (s *Server) setOf(number uint64) *set {
+	ws := s.sets[number]
+	if ws == nil && number > s.ended {
+		ws = &set{keys: map[string]*roundKey{}}
+		s.sets[number] = ws
+	}
+	return ws
+}
+
+func (k *roundKey) search(seq uint64) (int, bool) {
+	return slices.BinarySearchFunc(k.open, seq, func(r *round, seq uint64) int { return cmp.Compare(r.seq, seq) })
+}
+
+// joinRound adds an announcement to its round. If failure is not nil, the round fails with it.
+func (s *Server) joinRound(q *request, r *wire.Request, layout wire.Layout, failure error) {
+	rank := q.client.hello.Rank
+	rd, err := s.findRound(q.client.hello, r, layout)
+	if err == nil && rd.arrived[rank] {
+		err = core.Errorf(core.ErrInvalid, "worker %d joined a round of key %s twice", rank, wire.Quote(r.Key))
+	}
+	if err != nil {
+		s.answer(q, nil, err)
+		return
+	}
+	rd.arrived[rank] = true
+	rd.missing--
+	t := rd.task
+	if t == nil {
+		s.answer(q, nil, rd.failure)
+		s.closeRound(rd, rd.failure)
+		return
+	}
+	t.requests[rank], q.task = q, t
+	switch {
+	case !t.spec.Equal(r.Spec) || t.offset != r.Offset || t.end != r.Offset+r.Length || (t.flags^r.Flags)&wire.FlagMean != 0:
+		s.finish(t, mismatch(rd, rank, r))
+	case failure != nil:
+		s.finish(t, failure)
+	case rd.missing > 0:
+	case !t.spec.DType.Summable():
+		s.finish(t, wire.NotSummable(t.key, t.spec))
+	default:
+		s.start(t)
+	}
+}
+
+func (s *Server) findRound(from wire.Hello, r *wire.Request, layout wire.Layout) (*round, error) {
+	ws := s.setOf(from.Set)
+	if ws == nil {
+		return nil, errSetEnded
+	}
+	k := ws.keys[string(r.Key)]
+	if k == nil {
+		if len(ws.keys) >= wire.MaxKeys {
+			return nil, core.Errorf(core.ErrLimit, "the workers have used %d keys in rounds, which is the limit", wire.MaxKeys)
+		}
+		k = &roundKey{name: string(r.Key)}
+		ws.keys[k.name] = k
+	}
+	i, found := k.search(r.Seq)
+	if found {
+		return k.open[i], nil
+	}
+	if ws.broken != nil {
+		return nil, brokenRound(k.name, ws.broken)
+	}
+	rd, t := s.rounds.get(), s.newTask(r, layout, s.Workers)
+	*rd = round{key: k, seq: r.Seq, task: t, first: from.Rank, arrived: cleared(rd.arrived, s.Workers), missing: s.Workers}
+	t.round, t.key, t.lane = rd, k.name, &ws.lane
+	k.open = slices.Insert(k.open, i, rd)
+	return rd, nil
+}
+
+func brokenRound(key string, why error) error {
+	return fmt.Errorf("the round of key %s cannot finish: %w", wire.Quote(key), why)
+}
+
+func mismatch(rd *round, rank int, r *wire.Request) error {
+	t := rd.task
+	describe := func(rank int, spec wire.Spec, flags uint8, offset, end int64) string {
+		text := fmt.Sprintf("worker %d gave %v", rank, spec)
+		if t.spec.Equal(r.Spec) && (t.offset != r.Offset || t.end != r.Offset+r.Length) {
+			text += fmt.Sprintf(", bytes %d to %d", offset, end)
+		}
+		if (t.flags^r.Flags)&wire.FlagMean != 0 {
+			text += [2]string{" for a sum", " for a mean"}[flags&wire.FlagMean/wire.FlagMean]
+		}
+		return text
+	}
+	a, b := describe(rd.first, t.spec, t.flags, t.offset, t.end), describe(rank, r.Spec, r.Flags, r.Offset, r.Offset+r.Length)
+	if rank < rd.first {
+		a, b = b, a
+	}
+	return core.Errorf(wire.ErrMismatch, "the workers differ on key %s: %s, and %s", wire.Quote(t.key), a, b).
+		Fix("every worker of a round must give the same type and shape, and ask for the same result")
+}
+
+// closeRound forgets a round that has ended, once no rank is left to tell.
+func (s *Server) closeRound(rd *round, err error) {
+	rd.task, rd.failure = nil, err
+	if rd.missing > 0 {
+		return
+	}
+	if i, found := rd.key.search(rd.seq); found {
+		rd.key.open = slices.Delete(rd.key.open, i, i+1)
+	}
+	s.rounds.put(rd)
+}
+
+// abandon fails a task because one of its clients has given it up.
+func (s *Server) abandon(t *task, why error) {
+	// Workers whose tensors differ may not all come to this server, and the key's
+	// home tells every one of them.
+	if t.round != nil && t.layout.Home != s.Rank && errors.Is(why, wire.ErrMismatch) {
+		t.round.missing = 0
+	}
+	s.finish(t, why)
+}
+
+// WorkerLeft fails the rounds that need a worker who has gone. It is for the driver.
+func (s *Server) WorkerLeft(number uint64, rank int, why error, last bool) {
+	ws := s.setOf(number)
+	if ws == nil || rank < 0 || rank >= s.Workers {
+		return
+	}
+	if errors.Is(why, core.ErrClosed) {
+		why = core.Errorf(core.ErrPeerLeft, "server %d is shutting down", s.Rank)
+	}
+	// Once a set is broken it opens no round, so later leavers have nothing to fail.
+	if ws.broken == nil {
+		ws.broken = why
+		for _, k := range ws.keys {
+			for _, rd := range slices.Clone(k.open) {
+				if rd.task != nil {
+					s.finish(rd.task, brokenRound(k.name, why))
+				}
+			}
+		}
+	}
+	if last {
+		delete(s.sets, number)
+		s.ended = max(s.ended, number)
+	}
+}

@@ -1,0 +1,221 @@
+package server
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+	"github.com/pinion-ps/pinion/kv/reduce"
+)
+
+// sumBlock is how much is summed before it is copied to the workers' own buffers.
+// It stays in the first-level cache in between.
+const sumBlock = 8 << 10
+
+// A step moves one part of a task, or less: it gathers the sources that cannot be
+// borrowed, computes, and scatters to the destinations that cannot be.
+type step struct {
+	task      *task
+	offset    int64
+	size      int
+	scratch   []core.Buffer // one for each request; the first may hold the result
+	transfers []fabric.Transfer
+	pending   int
+	computed  bool
+	done      func(error) // made once, so that a step allocates nothing
+}
+
+// inWindow is where the step's bytes lie in the requests' windows.
+func (st *step) inWindow() int { return int(st.offset - st.task.offset) }
+
+func (q *request) fetched() bool { return q.src.Len() > 0 && !q.src.Mapped() }
+func (q *request) written() bool { return q.dst.Len() > 0 && !q.dst.Mapped() }
+
+// beginStep leaves nothing behind if it fails.
+func (s *Server) beginStep(t *task, size int) error {
+	st := s.steps.get()
+	if st.done == nil {
+		st.done = func(err error) { s.transferDone(st, err) }
+	}
+	count := len(t.requests)
+	st.task, st.offset, st.size, st.pending, st.computed = t, t.next, size, 0, false
+	st.scratch = cleared(st.scratch, count)
+	if len(st.transfers) < count {
+		st.transfers = make([]fabric.Transfer, count)
+		for i := range st.transfers {
+			st.transfers[i].Done = st.done
+		}
+	}
+	t.steps = append(t.steps, st)
+	t.lane.bytes += size * count
+	s.stepsOut++
+
+	err := s.gather(st)
+	if err == nil && st.pending == 0 {
+		err = s.compute(st)
+	}
+	if err != nil || st.pending == 0 {
+		s.endStep(st)
+	}
+	return err
+}
+
+func (s *Server) gather(st *step) (err error) {
+	t := st.task
+	for i, q := range t.requests {
+		if q.fetched() || i == 0 && t.round != nil && slices.ContainsFunc(t.requests, (*request).written) {
+			if st.scratch[i], err = s.Pool.Alloc(st.size); err != nil {
+				return fmt.Errorf("server %d has no room to work on key %s: %w", s.Rank, wire.Quote(t.key), err)
+			}
+		}
+	}
+	for i, q := range t.requests {
+		if q.fetched() {
+			if err = q.src.Fetch(&st.transfers[i], st.scratch[i].Bytes(), st.inWindow()); err != nil {
+				return err
+			}
+			st.pending++
+		}
+	}
+	return nil
+}
+
+func (s *Server) transferDone(st *step, err error) {
+	t := st.task
+	if st.pending--; err == nil && st.pending == 0 && !st.computed {
+		err = s.compute(st)
+	}
+	if err != nil || st.pending == 0 {
+		s.dropStep(st)
+		s.settle(t, err)
+	}
+}
+
+// compute runs when every source is at hand.
+func (s *Server) compute(st *step) (err error) {
+	t := st.task
+	st.computed = true
+	if t.op == wire.Pull {
+		stored, _ := t.entry.part(st.offset, st.size)
+		return s.scatter(st, stored)
+	}
+	sources := s.sources[:len(t.requests)]
+	for i, q := range t.requests {
+		switch {
+		case q.inlineIn:
+			sources[i] = q.payload.Bytes()
+		case q.fetched():
+			sources[i] = st.scratch[i].Bytes()
+		default:
+			if sources[i], err = q.src.Borrow(st.inWindow(), st.size); err != nil {
+				return err
+			}
+		}
+	}
+	if t.op == wire.Push {
+		t.applied = true
+		return t.entry.apply(st.offset, sources[0], t.flags&wire.FlagSet != 0, s.blocks)
+	}
+	result := st.scratch[0].Bytes()
+	switch {
+	case result != nil:
+	case st.size <= len(s.block):
+		result = s.block[:st.size]
+	default:
+		return s.sumInPlace(st, sources)
+	}
+	if err = t.combine(result, sources); err != nil {
+		return err
+	}
+	return s.scatter(st, result)
+}
+
+func (t *task) combine(result []byte, sources [][]byte) error {
+	if t.flags&wire.FlagMean != 0 {
+		return reduce.Mean(t.spec.DType, result, sources)
+	}
+	return reduce.Sum(t.spec.DType, result, sources)
+}
+
+// sumInPlace sums from the workers' buffers to the workers' buffers. The sum is
+// never read back from one of them, where its worker could change it.
+func (s *Server) sumInPlace(st *step, sources [][]byte) error {
+	t := st.task
+	s.destinations = s.destinations[:0]
+	for _, q := range t.requests {
+		dst, err := q.dst.Borrow(st.inWindow(), st.size)
+		if err != nil {
+			return err
+		}
+		s.destinations = append(s.destinations, dst)
+	}
+	blocks := s.blocks[:len(sources)]
+	for at := 0; at < st.size; at += sumBlock {
+		sum := s.block[:min(sumBlock, st.size-at)]
+		for i, source := range sources {
+			blocks[i] = source[at:][:len(sum)]
+		}
+		if err := t.combine(sum, blocks); err != nil {
+			return err
+		}
+		for _, dst := range s.destinations {
+			copy(dst[at:], sum)
+		}
+	}
+	return nil
+}
+
+// scatter gives every request the result, which stays put until the step ends.
+func (s *Server) scatter(st *step, result []byte) error {
+	t := st.task
+	for i, q := range t.requests {
+		switch {
+		case q.inlineOut:
+			// Such a tensor has one step. Answering now spares keeping its result.
+			t.requests[i] = nil
+			s.answer(q, result, nil)
+		case q.written():
+			if err := q.dst.Write(&st.transfers[i], result, st.inWindow()); err != nil {
+				return err
+			}
+			st.pending++
+		default:
+			dst, err := q.dst.Borrow(st.inWindow(), st.size)
+			if err != nil {
+				return err
+			}
+			copy(dst, result)
+		}
+	}
+	return nil
+}
+
+// endStep gives back what a step has. Scratch memory that a device may still
+// write stays in the pool's quarantine.
+func (s *Server) endStep(st *step) {
+	t := st.task
+	for i, scratch := range st.scratch {
+		if st.pending > 0 {
+			st.transfers[i].Cancel()
+		}
+		_ = scratch.Free()
+	}
+	i := slices.Index(t.steps, st)
+	t.steps = slices.Delete(t.steps, i, i+1)
+	t.lane.bytes -= st.size * len(st.scratch)
+	s.stepsOut--
+	s.steps.put(st)
+}
+
+// dropStep is endStep for a step that others may have been waiting behind.
+func (s *Server) dropStep(st *step) {
+	l := st.task.lane
+	s.endStep(st)
+	s.wake(l)
+	for _, starved := range s.starved {
+		s.wake(starved)
+	}
+	s.starved = s.starved[:0]
+}

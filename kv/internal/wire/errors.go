@@ -1,0 +1,86 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// Kinds of failure. Package kv documents them.
+var (
+	ErrMismatch    = errors.New("tensors differ")
+	ErrUnknownKey  = errors.New("unknown key")
+	ErrIncomplete  = errors.New("the key is incomplete")
+	ErrAbandoned   = errors.New("a worker gave up the round")
+	ErrJoinTimeout = errors.New("the job did not come together in time")
+)
+
+// A Code is a kind of failure on the wire. Zero is success.
+type Code uint8
+
+// kinds gives the meaning of each code. Entries are only ever appended.
+var kinds = []error{
+	1: core.ErrRefused, ErrMismatch, ErrUnknownKey, ErrIncomplete, ErrAbandoned, ErrJoinTimeout,
+	core.ErrPoolLimit, core.ErrPeerLost, core.ErrPeerLeft, core.ErrInvalid, core.ErrLimit,
+}
+
+// maxErrorText limits the text of a failure.
+const maxErrorText = 8 << 10
+
+// A Failure is an error on its way to another process.
+type Failure struct {
+	Code Code   `json:"code"`
+	Text string `json:"text"`
+}
+
+// Fail encodes an error that is not nil.
+func Fail(err error) *Failure {
+	f := &Failure{Code: 1, Text: err.Error()}
+	f.Text = f.Text[:min(len(f.Text), maxErrorText)]
+	for code := 2; code < len(kinds); code++ {
+		if errors.Is(err, kinds[code]) {
+			f.Code = Code(code)
+			break
+		}
+	}
+	return f
+}
+
+// Err decodes a failure.
+func (f *Failure) Err() error {
+	kind := core.ErrRefused
+	if f.Code > 0 && int(f.Code) < len(kinds) {
+		kind = kinds[f.Code]
+	}
+	cause, remedy, _ := strings.Cut(f.Text, "\n")
+	return &core.Error{Kind: kind, Cause: errors.New(cause), Remedy: remedy}
+}
+
+// Quote gives a key as errors print it.
+func Quote[K string | []byte](key K) string {
+	const most = 200
+	if len(key) > most {
+		return fmt.Sprintf("%q...", string(key[:most]))
+	}
+	return fmt.Sprintf("%q", string(key))
+}
+
+// UnknownKey is the error for a key that is not stored.
+func UnknownKey[K string | []byte](key K) error {
+	return core.Errorf(ErrUnknownKey, "unknown key %s: nothing has been pushed to it", Quote(key)).
+		Fix("check its spelling, or push it first")
+}
+
+// StoredMismatch is the error for a tensor that differs from the stored one.
+func StoredMismatch[K string | []byte](key K, stored, given Spec) error {
+	return core.Errorf(ErrMismatch, "key %s is stored as %v, but this tensor is %v", Quote(key), stored, given).
+		Fix("use the stored type and shape, or another key")
+}
+
+// NotSummable is the error for adding tensors of a type that can only be stored.
+func NotSummable[K string | []byte](key K, spec Spec) error {
+	return core.Errorf(core.ErrInvalid, "key %s is %v, which cannot be summed", Quote(key), spec).
+		Fix("convert it to float16, bfloat16, float32, float64, int32 or int64, or store it with push --set")
+}

@@ -1,0 +1,70 @@
+package wire
+
+import "math/bits"
+
+const (
+	// A part is a power of two between these. Smaller parts spread a tensor more
+	// evenly and overlap more; larger ones cost fewer messages. At the upper end,
+	// the parts of a few workers fit a core's second-level cache.
+	minPart = 64 << 10
+	maxPart = 512 << 10
+
+	// partsPerServer is how many parts each server gets, where the bounds allow.
+	partsPerServer = 4
+
+	// RangeAlign is a multiple of every part size.
+	RangeAlign = 1 << 20
+)
+
+// ValidRange reports whether a range of a tensor is the whole of it, or a
+// non-empty run of whole parts under any layout.
+func ValidRange(size, offset, length int64) bool {
+	if offset == 0 && length == size {
+		return true
+	}
+	return offset >= 0 && length > 0 && offset < size && length <= size-offset &&
+		offset%RangeAlign == 0 && (length%RangeAlign == 0 || offset+length == size)
+}
+
+// A Layout deals a tensor's parts to the servers in turn, starting at its home.
+// The home also keeps the key's type and shape.
+type Layout struct {
+	Size, Part    int64
+	Home, Servers int
+}
+
+// Home is the server that holds a key's first part.
+func Home[K string | []byte](key K, servers int) int {
+	// FNV-1a, then a multiplication that carries the last bytes into the high bits.
+	hash := uint64(14695981039346656037)
+	for i := range len(key) {
+		hash = (hash ^ uint64(key[i])) * 1099511628211
+	}
+	home, _ := bits.Mul64((hash^hash>>32)*0x9E3779B97F4A7C15, uint64(servers))
+	return int(home)
+}
+
+// NewLayout depends on nothing but its arguments, so that all processes agree.
+func NewLayout[K string | []byte](key K, size int64, servers int) Layout {
+	share := min(max(size/int64(servers*partsPerServer), minPart), maxPart)
+	return Layout{Size: size, Part: 1 << (bits.Len64(uint64(share)) - 1), Home: Home(key, servers), Servers: servers}
+}
+
+// Stride is the distance between the starts of one server's parts.
+func (l Layout) Stride() int64 { return l.Part * int64(l.Servers) }
+
+// First is where a server's first part starts, at or after offset. It may lie past the end.
+func (l Layout) First(server int, offset int64) int64 {
+	servers := int64(l.Servers)
+	owner := (int64(l.Home) + offset/l.Part) % servers
+	return offset + (int64(server)-owner+servers)%servers*l.Part
+}
+
+// Share is how many bytes a server holds.
+func (l Layout) Share(server int) int64 {
+	rest := max(l.Size-l.First(server, 0), 0)
+	return rest/l.Stride()*l.Part + min(rest%l.Stride(), l.Part)
+}
+
+// Index is the place of the part at offset among its server's parts.
+func (l Layout) Index(offset int64) int64 { return offset / l.Stride() }

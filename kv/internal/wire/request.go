@@ -1,0 +1,187 @@
+// Package wire is what the roles of a job say to each other, and how they agree
+// on where a tensor's parts go.
+package wire
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/dtype"
+)
+
+// Limits that both ends enforce. Package kv documents them.
+const (
+	MaxKeyLength = 4096
+	MaxKeys      = 1 << 22
+	MaxRequests  = 1 << 17
+	MaxWorkers   = 8192
+	MaxServers   = 512
+
+	// MaxInline limits a tensor that travels inside a message. It has one part.
+	MaxInline = 32 << 10
+)
+
+// A Spec is a tensor's type and shape.
+type Spec struct {
+	DType dtype.Type
+	Shape []int64
+}
+
+// Equal reports whether both type and shape are the same.
+func (s Spec) Equal(other Spec) bool {
+	return s.DType == other.DType && slices.Equal(s.Shape, other.Shape)
+}
+
+// Clone returns a copy that shares nothing.
+func (s Spec) Clone() Spec { return Spec{s.DType, slices.Clone(s.Shape)} }
+
+func (s Spec) String() string { return s.DType.Describe(s.Shape) }
+
+// An Op is what a request asks of a server.
+type Op uint8
+
+// A server answers each request once, except Cancel.
+const (
+	Push    Op = iota + 1 // the source is the payload or the first grant
+	Pull                  // the destination is the reply's payload or the last grant
+	Round                 // both
+	Stat                  // the reply is the key's entry, or empty
+	Declare               // makes the key on its home, or checks it against the one there
+	List                  // the reply is entries, starting at the cursor Seq
+	Report                // the reply is a ServerReport in JSON
+	Cancel                // gives up the request with this ID; the payload is a code and a text
+	ops
+)
+
+// Flags of a request.
+const (
+	FlagSet       = 1 << iota // a push replaces
+	FlagMean                  // a round divides
+	FlagInlineIn              // the source is the payload
+	FlagInlineOut             // the result goes in the reply's payload
+)
+
+// A Request is the header of a message to a server:
+//
+//	op, flags, type, dimensions uint8; ID uint32; Seq, Offset, Length uint64; each dimension uint64; the key
+type Request struct {
+	Op    Op
+	Flags uint8
+	ID    uint32 // a slot, which the client reuses once it is answered
+	Seq   uint64 // counts a worker's rounds of one key
+
+	// Offset and Length are the bytes of the tensor that the grants cover.
+	Offset, Length int64
+
+	Spec
+	Key []byte
+
+	// Size is the whole tensor's length. Parse works it out.
+	Size int64
+}
+
+const requestHead = 32
+
+var le = binary.LittleEndian
+
+// Append encodes r, with the given key in place of r.Key.
+func (r *Request) Append(b []byte, key string) []byte {
+	b = append(b, byte(r.Op), r.Flags, byte(r.DType), byte(len(r.Shape)))
+	b = le.AppendUint32(b, r.ID)
+	b = le.AppendUint64(b, r.Seq)
+	b = le.AppendUint64(b, uint64(r.Offset))
+	b = le.AppendUint64(b, uint64(r.Length))
+	return append(appendShape(b, r.Shape), key...)
+}
+
+func appendShape(b []byte, shape []int64) []byte {
+	for _, dim := range shape {
+		b = le.AppendUint64(b, uint64(dim))
+	}
+	return b
+}
+
+func parseShape(shape []int64, b []byte) []int64 {
+	for ; len(b) > 0; b = b[8:] {
+		shape = append(shape, int64(le.Uint64(b)))
+	}
+	return shape
+}
+
+// Malformed is the error for a message that no Pinion process sends.
+func Malformed(what string) error {
+	return core.Errorf(core.ErrProtocol, "it sent a malformed %s", what)
+}
+
+// Parse decodes and checks b. It reuses r.Shape, and r.Key points into b.
+func (r *Request) Parse(b []byte) error {
+	if len(b) < requestHead || len(b) < requestHead+8*int(b[3]) {
+		return Malformed("request")
+	}
+	keyAt := requestHead + 8*int(b[3])
+	*r = Request{
+		Op: Op(b[0]), Flags: b[1], ID: le.Uint32(b[4:]), Seq: le.Uint64(b[8:]),
+		Offset: int64(le.Uint64(b[16:])), Length: int64(le.Uint64(b[24:])),
+		Spec: Spec{dtype.Type(b[2]), parseShape(r.Shape[:0], b[requestHead:keyAt])},
+		Key:  b[keyAt:],
+	}
+	if r.Op == 0 || r.Op >= ops || r.ID >= MaxRequests || len(r.Key) > MaxKeyLength {
+		return Malformed("request")
+	}
+	if r.Op > Round && r.Op != Declare {
+		return nil
+	}
+	var err error
+	if r.Size, err = r.DType.Size(r.Shape); err != nil || r.Op != Declare && !ValidRange(r.Size, r.Offset, r.Length) {
+		return Malformed("tensor")
+	}
+	return nil
+}
+
+// AppendReply encodes the header of a reply. With a code, the payload is the failure's text.
+func AppendReply(b []byte, id uint32, code Code) []byte {
+	return append(le.AppendUint32(b, id), byte(code))
+}
+
+// ParseReply decodes the header of a reply.
+func ParseReply(b []byte) (id uint32, code Code, err error) {
+	if len(b) < 5 {
+		return 0, 0, Malformed("reply")
+	}
+	return le.Uint32(b), Code(b[4]), nil
+}
+
+// An Entry describes a stored key:
+//
+//	type, dimensions uint8; key length uint16; each dimension uint64; the key
+type Entry struct {
+	Key string
+	Spec
+}
+
+// Append encodes e.
+func (e Entry) Append(b []byte) []byte {
+	b = le.AppendUint16(append(b, byte(e.DType), byte(len(e.Shape))), uint16(len(e.Key)))
+	return append(appendShape(b, e.Shape), e.Key...)
+}
+
+// ParseEntries decodes and checks a list of entries.
+func ParseEntries(b []byte) (entries []Entry, err error) {
+	for len(b) > 0 {
+		if len(b) < 4 {
+			return nil, Malformed("list of keys")
+		}
+		keyAt := 4 + 8*int(b[1])
+		end := keyAt + int(le.Uint16(b[2:]))
+		if len(b) < end {
+			return nil, Malformed("list of keys")
+		}
+		e := Entry{string(b[keyAt:end]), Spec{dtype.Type(b[0]), parseShape(nil, b[4:keyAt])}}
+		if _, err = e.DType.Size(e.Shape); err != nil {
+			return nil, Malformed("list of keys")
+		}
+		entries, b = append(entries, e), b[end:]
+	}
+	return entries, nil
+}

@@ -1,0 +1,225 @@
+package kv
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/scheduler"
+	"github.com/pinion-ps/pinion/kv/internal/server"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A Service is a running scheduler, server, or both. It serves one set of workers
+// after another, and visitors at any time, until it is closed.
+type Service struct {
+	*process
+	addr   netip.AddrPort
+	failed chan error
+	closed chan struct{}
+	once   sync.Once
+
+	scheduler *scheduler.Scheduler
+	greeting  wire.Greeting
+	timer     *time.Timer
+
+	joined      chan struct{} // nil without a server; closed once the next two are set
+	server      *server.Server
+	schedulerID string
+}
+
+func newService(cfg Config, role wire.Role) (*Service, error) {
+	p, err := newProcess(cfg, role)
+	if err != nil {
+		return nil, err
+	}
+	s := &Service{process: p, failed: make(chan error, 1), closed: make(chan struct{})}
+	if role == wire.Server {
+		s.joined = make(chan struct{})
+	}
+	return s, nil
+}
+
+// started returns s, or closes it if err is not nil.
+func (s *Service) started(err error) (*Service, error) {
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+// StartScheduler starts the scheduler of a job of the given size, at cfg.Listen.
+// ctx covers only the start.
+func StartScheduler(ctx context.Context, cfg Config, workers, servers int) (*Service, error) {
+	cfg.Providers, cfg.Rank = nil, new(0)
+	s, err := newService(cfg, wire.Scheduler)
+	if err != nil {
+		return nil, err
+	}
+	return s.started(s.schedule(ctx, workers, servers))
+}
+
+// StartServer starts a server, and returns when all of the job's servers have
+// joined. ctx covers only the start.
+func StartServer(ctx context.Context, cfg Config) (*Service, error) {
+	s, err := newService(cfg, wire.Server)
+	if err != nil {
+		return nil, err
+	}
+	return s.started(s.serve(ctx, cfg.Scheduler))
+}
+
+// Serve starts a scheduler and the job's one server, both at cfg.Listen.
+// ctx covers only the start.
+func Serve(ctx context.Context, cfg Config, workers int) (*Service, error) {
+	cfg.Rank = new(0)
+	s, err := newService(cfg, wire.Server)
+	if err != nil {
+		return nil, err
+	}
+	if err = s.schedule(ctx, workers, 1); err == nil {
+		own := s.addr
+		if s.greeting.Everywhere {
+			own = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), own.Port())
+		}
+		err = s.serve(ctx, own.String())
+	}
+	return s.started(err)
+}
+
+// Addr is the address at which the service listens.
+func (s *Service) Addr() string { return s.addr.String() }
+
+// Wait returns nil when ctx ends or the service is closed. It returns an error if
+// this is a scheduler whose servers have not all joined within the join timeout.
+func (s *Service) Wait(ctx context.Context) error {
+	select {
+	case err := <-s.failed:
+		return err
+	case <-ctx.Done():
+	case <-s.closed:
+	}
+	return nil
+}
+
+// Close stops the service. What a server stored is lost.
+func (s *Service) Close() (err error) {
+	s.once.Do(func() {
+		close(s.closed)
+		if s.timer != nil {
+			s.timer.Stop()
+		}
+		if err = s.close(); s.server != nil {
+			s.server.Free()
+		}
+	})
+	return err
+}
+
+func (s *Service) schedule(ctx context.Context, workers, servers int) (err error) {
+	if workers < 1 || workers > MaxWorkers || servers < 1 || servers > MaxServers {
+		return core.Errorf(core.ErrInvalid, "a job has 1 to %d workers and 1 to %d servers, not %d and %d", MaxWorkers, MaxServers, workers, servers)
+	}
+	s.scheduler = scheduler.New(workers, servers, s.logger)
+	listen := cmp.Or(s.cfg.Listen, "127.0.0.1:0")
+	host, _, _ := net.SplitHostPort(listen)
+	s.greeting.Everywhere = host == "" || net.ParseIP(host).IsUnspecified()
+	if s.addr, err = s.node.Listen(ctx, listen, s.accept); err != nil {
+		return err
+	}
+	s.logger.Info("listening", "addr", s.Addr(), "workers", workers, "servers", servers)
+	s.timer = time.AfterFunc(s.cfg.JoinTimeout, func() {
+		s.node.Run(func() {
+			if err := s.scheduler.CheckServers(s.cfg.JoinTimeout); err != nil {
+				s.failed <- err
+			}
+		})
+	})
+	return nil
+}
+
+func (s *Service) serve(ctx context.Context, schedulerAddr string) error {
+	// The scheduler's notices follow its welcome, so the driver may get one before
+	// this goroutine has made the server.
+	var notices []wire.Left
+	var ready *server.Server
+	notify := func() {
+		for ; ready != nil && len(notices) > 0; notices = notices[1:] {
+			ready.WorkerLeft(notices[0].Set, notices[0].Rank, notices[0].Why.Err(), notices[0].Last)
+		}
+	}
+	c := &control{process: s.process, addr: schedulerAddr}
+	c.onNotice = func(m wire.Control) {
+		if m.Left != nil {
+			notices = append(notices, *m.Left)
+			notify()
+		}
+	}
+	c.onDown = func(err error) {
+		select {
+		case <-s.closed:
+		default:
+			s.logger.Warn("the scheduler has gone, so no new client can join", "cause", err)
+		}
+	}
+	deadline := time.Now().Add(s.cfg.JoinTimeout)
+	if err := c.dial(ctx, deadline); err != nil {
+		return err
+	}
+	join := wire.Join{Role: wire.Server, Rank: s.cfg.Rank}
+	if s.scheduler == nil {
+		var err error
+		if join.Addr, err = s.listenAsServer(ctx, c.peer); err != nil {
+			return err
+		}
+	}
+	welcome, err := c.join(ctx, deadline, join)
+	if err != nil {
+		return err
+	}
+	s.schedulerID = c.peer.Identity()
+	s.server = server.New(server.Config{
+		Node: s.node, Pool: s.pool, Logger: s.logger, Rank: welcome.Rank, Servers: len(welcome.Servers), Workers: welcome.Workers,
+	})
+	s.node.Run(func() { ready = s.server; notify() })
+	close(s.joined)
+	s.logger.Info("serving", "addr", s.Addr())
+	return nil
+}
+
+// accept sends a caller to the scheduler or the server.
+func (s *Service) accept(caller fabric.Caller) (fabric.Welcome, error) {
+	var hello wire.Hello
+	switch err := json.Unmarshal(caller.Info, &hello); {
+	case err != nil:
+		return fabric.Welcome{}, wire.Malformed("hello")
+	case hello.To == wire.Scheduler && s.scheduler != nil:
+		return fabric.Welcome{Handler: s.scheduler.NewMember(), Name: "a process", Info: wire.JSON(s.greeting)}, nil
+	case hello.To == wire.Scheduler:
+		return fabric.Welcome{}, errors.New("this is a server, not the scheduler: check --scheduler")
+	case s.joined == nil:
+		return fabric.Welcome{}, errors.New("this is the scheduler, not a server: check the server's --advertise")
+	}
+	select {
+	case <-s.joined:
+	case <-s.closed:
+		return fabric.Welcome{}, errors.New("the server is shutting down")
+	}
+	if hello.Scheduler != s.schedulerID {
+		return fabric.Welcome{}, errors.New("this server belongs to another scheduler")
+	}
+	name := "a visitor"
+	if hello.From == wire.Worker {
+		name = fmt.Sprint("worker ", hello.Rank)
+	}
+	handler, err := s.server.NewClient(hello)
+	return fabric.Welcome{Handler: handler, Name: name}, err
+}

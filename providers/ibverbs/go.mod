@@ -4,8 +4,12 @@ go 1.26.0
 
 require (
 	github.com/dustin/go-humanize v1.1.0
-	github.com/stretchr/testify v1.12.1
-	go.uber.org/goleak v1.3.0
 	golang.org/x/sys v0.51.0
-	pgregory.net/rapid v1.3.0
+)
+
+require (
+	github.com/Mellanox/rdmamap v1.2.0
+	github.com/pinion-ps/pinion/core v0.1.0
+	github.com/vishvananda/netlink v1.3.1 // indirect
+	github.com/vishvananda/netns v0.0.5 // indirect
 )

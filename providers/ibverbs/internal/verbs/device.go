@@ -1,0 +1,160 @@
+package verbs
+
+// #cgo CFLAGS: -O2 -Wall
+// #cgo LDFLAGS: -ldl
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"sync"
+	"syscall"
+	"unsafe"
+)
+
+// Load opens the library. It must succeed before anything else here is used.
+var Load = sync.OnceValue(func() error {
+	var why [512]C.char
+	if C.pn_load(&why[0], C.size_t(len(why))) != 0 {
+		return errors.New(C.GoString(&why[0]))
+	}
+	return nil
+})
+
+func check(code C.int) error {
+	if code == 0 {
+		return nil
+	}
+	return syscall.Errno(code)
+}
+
+// released is check for the calls that free something. EIO means that the device
+// was removed, and the kernel has freed the object already.
+func released(code C.int) error {
+	if syscall.Errno(code) == syscall.EIO {
+		return nil
+	}
+	return check(code)
+}
+
+// refused is the error of a call that gave NULL. Not every driver sets errno.
+func refused(errno error) error {
+	if errno == nil {
+		return syscall.EINVAL
+	}
+	return errno
+}
+
+func address(mem []byte) C.uint64_t {
+	return C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(mem))))
+}
+
+func eachDevice(visit func(name string, device unsafe.Pointer)) error {
+	var count C.int
+	list, errno := C.pn_get_device_list(&count)
+	if list == nil {
+		return refused(errno)
+	}
+	defer C.pn_free_device_list(list)
+	for _, device := range unsafe.Slice(list, count) {
+		visit(C.GoString(C.pn_get_device_name(device)), device)
+	}
+	return nil
+}
+
+// Devices names the devices for which the library has a driver.
+func Devices() ([]string, error) {
+	var names []string
+	err := eachDevice(func(name string, _ unsafe.Pointer) { names = append(names, name) })
+	return names, err
+}
+
+// A Device is an open device with one protection domain.
+type Device struct {
+	context *C.struct_pn_ibv_context
+	pd      unsafe.Pointer
+
+	// The most entries that each kind of queue can have.
+	MaxSendDepth, MaxReceiveDepth, MaxCompletions int
+}
+
+// Open opens the named device.
+func Open(name string) (*Device, error) {
+	d := new(Device)
+	errno := error(syscall.ENODEV)
+	err := eachDevice(func(found string, device unsafe.Pointer) {
+		if found == name {
+			d.context, errno = C.pn_open_device(device)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if d.context == nil {
+		return nil, refused(errno)
+	}
+	if err := d.prepare(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+func (d *Device) prepare() error {
+	var attr C.struct_pn_ibv_device_attr
+	if err := check(C.pn_query_device(d.context, &attr)); err != nil {
+		return err
+	}
+	d.MaxSendDepth, d.MaxReceiveDepth, d.MaxCompletions = int(attr.max_qp_wr), int(attr.max_srq_wr), int(attr.max_cqe)
+	pd, errno := C.pn_alloc_pd(d.context)
+	if pd == nil {
+		return refused(errno)
+	}
+	d.pd = pd
+	return syscall.SetNonblock(d.EventFd(), true)
+}
+
+// Close closes the device, after everything that was made from it.
+func (d *Device) Close() error {
+	var err error
+	if d.pd != nil {
+		err = released(C.pn_dealloc_pd(d.pd))
+	}
+	return errors.Join(err, released(C.pn_close_device(d.context)))
+}
+
+// Port gives a port's active MTU and its longest message, in bytes.
+func (d *Device) Port(number int) (mtu, maxMessage int, err error) {
+	var attr C.struct_pn_ibv_port_attr
+	if err := check(C.pn_query_port(d.context, C.uint8_t(number), &attr)); err != nil {
+		return 0, 0, err
+	}
+	code := min(max(attr.active_mtu, C.PN_IBV_MTU_256), C.PN_IBV_MTU_4096)
+	return 256 << (code - C.PN_IBV_MTU_256), int(attr.max_msg_sz), nil
+}
+
+// A Region is registered memory.
+type Region struct {
+	mr                  *C.struct_pn_ibv_mr
+	LocalKey, RemoteKey uint32
+}
+
+// Register pins mem for local and remote writes. The caller keeps mem mapped
+// until the region is closed.
+func (d *Device) Register(mem []byte) (Region, error) {
+	const access = C.PN_IBV_ACCESS_LOCAL_WRITE | C.PN_IBV_ACCESS_REMOTE_WRITE
+	mr, errno := C.pn_reg_mr(d.pd, C.uintptr_t(address(mem)), C.size_t(len(mem)), access)
+	if mr == nil {
+		return Region{}, refused(errno)
+	}
+	return Region{mr: mr, LocalKey: uint32(mr.lkey), RemoteKey: uint32(mr.rkey)}, nil
+}
+
+// Close unpins the memory. A second call does nothing.
+func (r *Region) Close() error {
+	mr := r.mr
+	if mr == nil {
+		return nil
+	}
+	r.mr = nil
+	return released(C.pn_dereg_mr(mr))
+}

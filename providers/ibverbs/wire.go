@@ -1,0 +1,88 @@
+package ibverbs
+
+import (
+	"encoding/binary"
+	"math/bits"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
+)
+
+// Peers set up a link in three exchanges. Each message starts with the version and its step.
+const (
+	wireVersion = 1
+
+	stepOffer = 1 // the addresses of the sender's ports
+	stepHello = 2 // its queue pair, on the port that both chose
+	stepReady = 3 // nothing: its queue pair can now receive
+)
+
+// maxOffer bounds the addresses in an offer, and with it the work of choosing a pair.
+const maxOffer = 256
+
+// tagSize is the length of the receiver's tag, which starts every message on a link.
+const tagSize = 8
+
+type hello struct {
+	Tag      uint64
+	QP, PSN  uint32
+	MTU      uint32
+	SlotSize uint32
+}
+
+// encode makes a message of values that have a fixed size.
+func encode[T any](step byte, values ...T) []byte {
+	message, _ := binary.Append([]byte{wireVersion, step}, binary.LittleEndian, values)
+	return message
+}
+
+// decode reads a message that must hold from least to most values.
+func decode[T any](message []byte, step byte, least, most int) ([]T, error) {
+	if len(message) > 0 && message[0] != wireVersion {
+		return nil, core.Errorf(core.ErrVersion, "the peer speaks version %d of the ibverbs provider, and this is version %d",
+			message[0], wireVersion).Fix("run the same release on both")
+	}
+	if len(message) < 2 || message[1] != step {
+		return nil, core.Errorf(core.ErrProtocol, "the peer did not send step %d of the ibverbs set-up", step)
+	}
+	body, size := message[2:], binary.Size(new(T))
+	count := len(body) / size
+	if len(body)%size != 0 || count < least || count > most {
+		return nil, core.Errorf(core.ErrProtocol, "step %d of the ibverbs set-up cannot be %d bytes long", step, len(message))
+	}
+	values := make([]T, count)
+	_, err := binary.Decode(body, binary.LittleEndian, values)
+	return values, err
+}
+
+func parseOffer(message []byte) ([]ports.Address, error) {
+	offer, err := decode[ports.Address](message, stepOffer, 1, maxOffer)
+	if err != nil {
+		return nil, err
+	}
+	for i, a := range offer {
+		if !a.Valid() {
+			return nil, core.Errorf(core.ErrProtocol, "address %d of the peer's offer cannot be that of an RDMA port", i)
+		}
+	}
+	return offer, nil
+}
+
+func parseHello(message []byte) (hello, error) {
+	values, err := decode[hello](message, stepHello, 1, 1)
+	if err != nil {
+		return hello{}, err
+	}
+	h := values[0]
+	// Queue pairs 0 and 1 are the subnet's own.
+	if h.Tag == 0 || h.QP < 2 || h.QP >= 1<<24 || h.PSN >= 1<<24 || h.SlotSize < minSlot ||
+		h.MTU < 256 || h.MTU > 4096 || bits.OnesCount32(h.MTU) != 1 {
+		return hello{}, core.Errorf(core.ErrProtocol, "the peer described an impossible queue pair: %+v", h)
+	}
+	return h, nil
+}
+
+func parseReady(message []byte) error {
+	_, err := decode[byte](message, stepReady, 0, 0)
+	return err
+}

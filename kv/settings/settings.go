@@ -1,0 +1,120 @@
+// Package settings gives Pinion's commands their common flags, and their common
+// way to start and end.
+//
+// Each flag of a command is also a variable and a key of a TOML file: --pin-budget
+// is PINION_PIN_BUDGET and pin-budget. Flag beats variable beats file.
+package settings
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv"
+)
+
+// Settings holds the values of the common flags.
+type Settings struct {
+	// JSON says that results are to be printed as JSON. It is valid after Resolve.
+	JSON bool
+
+	config                kv.Config
+	providers             providerList
+	tokenFile, configFile string
+	level                 logLevel
+}
+
+// Add adds the common flags to flags. --provider chooses among providers, and keeps their order.
+func Add(flags *pflag.FlagSet, providers []core.Provider) *Settings {
+	s := &Settings{providers: providerList{known: providers}}
+	c := &s.config
+	c.JoinTimeout, c.PeerTimeout = kv.DefaultJoinTimeout, fabric.DefaultPeerTimeout
+	flags.Var((*Address)(&c.Scheduler), "scheduler", "the scheduler's HOST:PORT")
+	flags.Var(&s.providers, "provider", "use only these providers: any of "+names(providers))
+	flags.Var((*pinBudget)(&c.PinBudget), "pin-budget", "the most memory to pin (default: what the memlock limit allows)")
+	flags.Var((*poolLimit)(&c.PoolLimit), "pool-limit", "the most memory for tensors (default: the machine's)")
+	flags.StringVar(&c.Job, "job", "", "the job's `NAME`, the same in all its processes")
+	flags.StringVar(&c.Interface, "interface", "", "the `NAME` of the network interface or RDMA device for tensors")
+	flags.StringVar(&c.Advertise, "advertise", "", "the `HOST` by which others reach this server")
+	flags.Var((*duration)(&c.JoinTimeout), "join-timeout", "how long to wait for the job's other processes")
+	flags.Var((*duration)(&c.PeerTimeout), "peer-timeout", "the longest that a dead or stopped peer goes unnoticed")
+	flags.StringVar(&s.tokenFile, "token-file", "", "read the job's secret from `FILE` (default: PINION_TOKEN, else a private file)")
+	flags.Var((*authOff)(&c.NoAuth), "auth", "whether peers must know the token")
+	flags.StringVar(&s.configFile, "config", "", "read settings from a TOML `FILE`, whose keys are named as the flags")
+	flags.BoolVar(&s.JSON, "json", false, "print results as JSON")
+	flags.Var(&s.level, "log-level", "what to log: debug, info, warn or error")
+	return s
+}
+
+// Resolve completes a command's parsed flags, which include the common ones, from
+// the variables and the file. It returns what the common ones say, with the token
+// loaded and a logger that writes to stderr.
+//
+// others are the flags of the program's other commands. The file may set them too,
+// so that one file serves a whole job. A bad value is a [Usage] error.
+func (s *Settings) Resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.Config, error) {
+	if err := readVariables(flags); err != nil {
+		return kv.Config{}, Usage(err)
+	}
+	if s.configFile != "" {
+		named := s.tokenFile != ""
+		if err := readFile(s.configFile, flags, others); err != nil {
+			return kv.Config{}, Usage(err)
+		}
+		switch {
+		case named || s.tokenFile == "":
+		case strings.TrimSpace(os.Getenv(variable("token"))) != "":
+			s.tokenFile = ""
+		case !filepath.IsAbs(s.tokenFile):
+			s.tokenFile = filepath.Join(filepath.Dir(s.configFile), s.tokenFile)
+		}
+	}
+	config := s.config
+	config.Providers = s.providers.chosen()
+	config.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.Level(s.level)}))
+	var err error
+	if !config.NoAuth {
+		config.Token, err = fabric.LoadToken(s.tokenFile)
+	}
+	return config, err
+}
+
+func variable(flag string) string {
+	return "PINION_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
+}
+
+// isSetting leaves out the flags that only print something. PINION_VERSION is
+// just what an installing script would call its own variable.
+func isSetting(name string) bool { return name != "help" && name != "version" }
+
+// readVariables takes an empty variable for one that is not set.
+func readVariables(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(f *pflag.Flag) {
+		text := os.Getenv(variable(f.Name))
+		if err != nil || f.Changed || text == "" || !isSetting(f.Name) {
+			return
+		}
+		if err = set(f, text); err != nil {
+			err = fmt.Errorf("invalid value %q for the variable %s: %w", text, variable(f.Name), err)
+		}
+	})
+	return err
+}
+
+func set(f *pflag.Flag, text string) error {
+	if f.Value.Type() == "bool" {
+		on, err := parseSwitch(text)
+		if err != nil {
+			return err
+		}
+		text = fmt.Sprint(on)
+	}
+	f.Changed = true
+	return f.Value.Set(text)
+}

@@ -1,0 +1,162 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// Each type here is a pflag.Value. Its errors leave the text and its source to the caller.
+
+// Address is the value of a flag that takes HOST:PORT.
+type Address string
+
+// Set checks the form, and looks up no name.
+func (a *Address) Set(text string) error {
+	text = strings.TrimSpace(text)
+	_, port, err := net.SplitHostPort(text)
+	if err == nil {
+		_, err = strconv.ParseUint(port, 10, 16)
+	}
+	if err != nil || strings.Contains(text, "/") {
+		return errors.New("write an address as HOST:PORT, such as node0:7070 or [::1]:7070")
+	}
+	*a = Address(text)
+	return nil
+}
+
+func (a *Address) String() string { return string(*a) }
+
+// Type is the value's name in help texts.
+func (*Address) Type() string { return "ADDR" }
+
+type pinBudget int64
+
+// Set takes 0 to mean that nothing may be pinned. In a kv.Config it means the default.
+func (b *pinBudget) Set(text string) error {
+	n, err := ParseSize(text)
+	*b = pinBudget(max(n, 1))
+	return err
+}
+
+func (b *pinBudget) String() string { return strconv.FormatInt(int64(*b), 10) }
+func (*pinBudget) Type() string     { return "SIZE" }
+
+type poolLimit int64
+
+func (l *poolLimit) Set(text string) error {
+	n, err := ParseSize(text)
+	if err == nil && n == 0 {
+		return errors.New("the pool needs some memory: leave the limit out to allow all of the machine's")
+	}
+	*l = poolLimit(n)
+	return err
+}
+
+func (l *poolLimit) String() string { return strconv.FormatInt(int64(*l), 10) }
+func (*poolLimit) Type() string     { return "SIZE" }
+
+type duration time.Duration
+
+var longUnits = strings.NewReplacer(" ", "", "min", "m", "sec", "s")
+
+func (d *duration) Set(text string) error {
+	text = longUnits.Replace(strings.TrimSpace(text))
+	if strings.Trim(text, "0123456789.") == "" {
+		text += "s"
+	}
+	parsed, err := time.ParseDuration(text)
+	if err != nil || parsed <= 0 {
+		return errors.New("write a time above zero, as 500ms, 30s, 5m or a number of seconds")
+	}
+	*d = duration(parsed)
+	return nil
+}
+
+func (d *duration) String() string { return time.Duration(*d).String() }
+func (*duration) Type() string     { return "TIME" }
+
+func parseSwitch(text string) (bool, error) {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "on", "true", "yes", "1":
+		return true, nil
+	case "off", "false", "no", "0":
+		return false, nil
+	}
+	return false, errors.New("write on or off")
+}
+
+type authOff bool
+
+func (a *authOff) Set(text string) error {
+	on, err := parseSwitch(text)
+	if err == nil {
+		*a = authOff(!on)
+	}
+	return err
+}
+
+func (a *authOff) String() string {
+	if *a {
+		return "off"
+	}
+	return "on"
+}
+
+func (*authOff) Type() string { return "on|off" }
+
+type logLevel slog.Level
+
+func (l *logLevel) Set(text string) error {
+	if (*slog.Level)(l).UnmarshalText([]byte(strings.TrimSpace(text))) != nil {
+		return errors.New("write debug, info, warn or error")
+	}
+	return nil
+}
+
+func (l *logLevel) String() string { return strings.ToLower(slog.Level(*l).String()) }
+func (*logLevel) Type() string     { return "LEVEL" }
+
+// A providerList allows every known provider until it is set. Setting it again adds to it.
+type providerList struct {
+	known   []core.Provider
+	allowed []string
+}
+
+func (l *providerList) Set(text string) error {
+	given := strings.Fields(strings.ReplaceAll(strings.ToLower(text), ",", " "))
+	if len(given) == 0 {
+		return fmt.Errorf("name at least one of %s", names(l.known))
+	}
+	for _, name := range given {
+		if !slices.ContainsFunc(l.known, func(p core.Provider) bool { return p.Name() == name }) {
+			return fmt.Errorf("there is no provider %q: choose from %s", name, names(l.known))
+		}
+	}
+	l.allowed = append(l.allowed, given...)
+	return nil
+}
+
+func (l *providerList) String() string { return strings.Join(l.allowed, ",") }
+func (*providerList) Type() string     { return "LIST" }
+
+func (l *providerList) chosen() []core.Provider {
+	return slices.DeleteFunc(slices.Clone(l.known), func(p core.Provider) bool {
+		return l.allowed != nil && !slices.Contains(l.allowed, p.Name())
+	})
+}
+
+func names(providers []core.Provider) string {
+	list := make([]string, len(providers))
+	for i, p := range providers {
+		list[i] = p.Name()
+	}
+	return strings.Join(list, ", ")
+}

@@ -165,12 +165,13 @@ func (s *Server) WorkerLeft(number uint64, rank int, why error, last bool) {
 	if errors.Is(why, core.ErrClosed) {
 		why = core.Errorf(core.ErrPeerLeft, "server %d is shutting down", s.Rank)
 	}
-	// Once a set is broken it opens no round, so later leavers have nothing to fail.
+	// Once a set is broken it opens no round, and those that are left have every rank.
 	if ws.broken == nil {
 		ws.broken = why
 		for _, k := range ws.keys {
 			for _, rd := range slices.Clone(k.open) {
-				if rd.task != nil {
+				// A worker may leave with its result while the others' are on their way.
+				if rd.task != nil && (rd.missing > 0 || rd.task.requests[rank] != nil) {
 					s.finish(rd.task, brokenRound(k.name, why))
 				}
 			}

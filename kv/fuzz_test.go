@@ -1,0 +1,66 @@
+package kv
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+type deaf struct{}
+
+func (deaf) Message(*fabric.Peer, *fabric.Delivery) {}
+func (deaf) Down(*fabric.Peer, error)               {}
+
+// FuzzService sends a server or its scheduler any two messages, with any grants,
+// and then checks that the job still serves and has kept what it stored.
+func FuzzService(f *testing.F) {
+	spec := wire.Spec{DType: dtype.Float32, Shape: []int64{2}}
+	header := func(op wire.Op, flags uint8, id uint32) []byte {
+		return (&wire.Request{Op: op, Flags: flags, ID: id, Length: 8, Spec: spec}).Append(nil, "k")
+	}
+	f.Add(header(wire.Push, wire.FlagInlineIn, 0), header(wire.Pull, wire.FlagInlineOut, 1), make([]byte, 8), uint8(0), uint16(0))
+	f.Add(header(wire.Push, 0, 0), header(wire.Cancel, 0, 0), []byte{2}, uint8(1), uint16(8))
+	f.Add(header(wire.Round, 0, 0), header(wire.Round, 0, 1), []byte{}, uint8(15), uint16(8))
+	f.Add(header(wire.Declare, 0, 0), header(wire.Pull, 0, 1), []byte{}, uint8(8), uint16(8))
+	f.Add([]byte{}, []byte{}, wire.JSON(wire.Control{ID: 1, Join: &wire.Join{Role: wire.Worker}}), uint8(16), uint16(0))
+
+	f.Fuzz(func(t *testing.T, first, second, payload []byte, how uint8, lent uint16) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		cfg := Config{NoAuth: true, PoolLimit: 16 << 20}
+		service, err := Serve(ctx, cfg, 1)
+		require.NoError(t, err)
+		defer func() { require.NoError(t, service.Close()) }()
+		cfg.Scheduler = service.Addr()
+		c, err := Visit(ctx, cfg)
+		require.NoError(t, err)
+		defer func() { require.NoError(t, c.Close()) }()
+		const kept = "a key that a fuzzer does not guess"
+		require.NoError(t, c.Push(ctx, Set, Wrap(kept, []int32{7})))
+
+		hello := wire.Hello{To: wire.Server, From: wire.Worker, Scheduler: c.control.peer.Identity(), Set: 1}
+		if how&16 != 0 {
+			hello.To = wire.Scheduler
+		}
+		peer, err := c.node.Dial(ctx, service.Addr(), fabric.DialOptions{Handler: deaf{}, Info: wire.JSON(hello)})
+		require.NoError(t, err)
+		for _, h := range [][]byte{first, second} {
+			grants := []*fabric.Grant{{Memory: make([]byte, lent)}, {Memory: make([]byte, lent), Writable: true}}
+			grants = slices.DeleteFunc(grants, func(g *fabric.Grant) bool { return g.Writable && how&2 == 0 || !g.Writable && how&1 == 0 })
+			_ = peer.Send(ctx, fabric.Message{Header: h, Payload: payload, Grants: grants}) // The first may have ended the connection.
+			how >>= 2
+		}
+		got := []int32{0}
+		require.NoError(t, c.Pull(ctx, Wrap(kept, got)))
+		peer.Close(ctx)
+		require.NoError(t, c.Pull(ctx, Wrap(kept, got)))
+		require.Equal(t, []int32{7}, got)
+	})
+}

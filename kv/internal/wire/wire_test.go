@@ -1,0 +1,110 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/dtype"
+)
+
+func TestEveryByteHasOneServer(t *testing.T) {
+	for _, servers := range []int{1, 2, 3, 7, MaxServers} {
+		for _, size := range []int64{0, 4, minPart, minPart + 4, 1<<20 - 4, 37<<20 + 12, 2<<30 + 4096} {
+			l := NewLayout(fmt.Sprint("key", size), size, servers)
+			require.Zero(t, RangeAlign%l.Part)
+			owners := make([]int, (size+l.Part-1)/l.Part)
+			for server := range servers {
+				var share, index int64
+				for at := l.First(server, 0); at < size; at += l.Stride() {
+					require.Equal(t, index, l.Index(at))
+					require.Equal(t, at, l.First(server, at))
+					owners[at/l.Part]++
+					share += min(l.Part, size-at)
+					index++
+				}
+				require.Equal(t, share, l.Share(server))
+				require.InDelta(t, size/int64(servers), share, float64(l.Part))
+			}
+			for _, count := range owners {
+				require.Equal(t, 1, count)
+			}
+		}
+	}
+}
+
+func TestFailuresKeepTheirKindAndRemedy(t *testing.T) {
+	for _, kind := range kinds[1:] {
+		sent := core.Errorf(kind, "cause").Fix("remedy")
+		got := Fail(sent).Err()
+		require.ErrorIs(t, got, kind)
+		require.EqualError(t, got, sent.Error())
+	}
+	require.ErrorIs(t, Fail(errors.New("of no kind")).Err(), core.ErrRefused)
+	require.ErrorIs(t, (&Failure{Code: 200}).Err(), core.ErrRefused)
+}
+
+func FuzzRequest(f *testing.F) {
+	for op := Push; op < ops; op++ {
+		r := Request{Op: op, Flags: FlagMean, ID: 7, Seq: 3, Offset: 1 << 20, Length: 1 << 20, Spec: Spec{dtype.Float32, []int64{1024, 1024}}}
+		f.Add(r.Append(nil, "key"))
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var r Request
+		if err := r.Parse(b); err != nil {
+			require.ErrorIs(t, err, core.ErrProtocol)
+			return
+		}
+		require.Equal(t, b, r.Append(nil, string(r.Key)))
+		if r.Op <= Round {
+			require.True(t, r.Offset >= 0 && r.Length >= 0 && r.Length <= r.Size-r.Offset)
+		}
+	})
+}
+
+func FuzzReply(f *testing.F) {
+	f.Add(AppendReply(nil, 9, 2))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		id, code, err := ParseReply(b)
+		if err != nil {
+			require.ErrorIs(t, err, core.ErrProtocol)
+			return
+		}
+		require.Equal(t, b[:5], AppendReply(nil, id, code))
+	})
+}
+
+func FuzzEntries(f *testing.F) {
+	f.Add(Entry{"a", Spec{dtype.Int64, nil}}.Append(Entry{"", Spec{dtype.Float16, []int64{0, 3}}}.Append(nil)))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		entries, err := ParseEntries(b)
+		if err != nil {
+			require.ErrorIs(t, err, core.ErrProtocol)
+			return
+		}
+		var again []byte
+		for _, e := range entries {
+			again = e.Append(again)
+		}
+		require.Equal(t, string(b), string(again))
+	})
+}
+
+func FuzzControl(f *testing.F) {
+	f.Add(JSON(Control{ID: 1, Join: &Join{Role: Worker, Rank: new(2)}}))
+	f.Add(JSON(Control{ID: 1, Welcome: &Welcome{Workers: 2, Servers: []string{":1"}}}))
+	f.Add(JSON(Control{Left: &Left{Why: Fail(core.ErrPeerLost)}, Agree: &Agree{Value: []byte("v")}}))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		c, err := ParseControl(&fabric.Delivery{Payload: b})
+		if err != nil {
+			require.ErrorIs(t, err, core.ErrProtocol)
+			return
+		}
+		require.True(t, c.Welcome == nil || len(c.Welcome.Servers) > 0 && c.Welcome.Workers > 0)
+		require.True(t, c.Left == nil || c.Left.Why.Err() != nil)
+	})
+}

@@ -1,0 +1,67 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
+	"github.com/pinion-ps/pinion/kv"
+)
+
+// A Report says what a command moved, and how.
+type Report struct {
+	Keys       int      `json:"keys"`
+	Bytes      int64    `json:"bytes"`
+	Providers  []string `json:"providers"`
+	PinnedPeak int64    `json:"pinned_peak_bytes"`
+
+	// Seconds covers reading, moving and writing, but neither joining nor syncing the output.
+	Seconds float64 `json:"seconds"`
+	GBPerS  float64 `json:"gb_per_s"`
+
+	// Only a worker has these.
+	Rank    *int `json:"rank,omitempty"`
+	Workers int  `json:"workers,omitempty"`
+
+	verb string
+}
+
+func (r *Report) String() string {
+	line := fmt.Sprintf("%s %s, %s, over %s in %.3f s: %.2f GB/s, %s pinned",
+		r.verb, countKeys(r.Keys), size(r.Bytes), strings.Join(r.Providers, " and "), r.Seconds, r.GBPerS, size(r.PinnedPeak))
+	if r.Rank != nil {
+		return fmt.Sprintf("worker %d of %d %s", *r.Rank, r.Workers, line)
+	}
+	return line
+}
+
+func size(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+
+// move runs a stream under a progress bar, and measures it. After a failure,
+// touched says whether any of it may have taken effect.
+func move(ctx context.Context, verb string, s stream.Stream) (r *Report, touched bool, err error) {
+	r = &Report{Keys: len(s.Entries), verb: verb}
+	for _, e := range s.Entries {
+		r.Bytes += e.Size
+	}
+	bar := newProgress(verb, r.Bytes)
+	defer bar.clear()
+	s.Ended = func(bytes int64, err error) {
+		touched = touched || err == nil || errors.Is(err, kv.ErrPartial)
+		if err == nil {
+			bar.add(bytes)
+		}
+	}
+	start := time.Now()
+	err = s.Run(ctx)
+	r.Seconds = max(time.Since(start), time.Nanosecond).Seconds()
+	r.GBPerS = float64(r.Bytes) / 1e9 / r.Seconds
+	stats := s.Client.Stats()
+	r.Providers, r.PinnedPeak = stats.Providers, stats.Pool.PinnedPeak
+	return r, touched, err
+}

@@ -1,0 +1,56 @@
+// Package service runs the roles that stay: each function prints where it listens,
+// serves until its context ends, and then returns nil.
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/result"
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/waiting"
+	"github.com/pinion-ps/pinion/kv"
+)
+
+// Serve runs a scheduler and the job's one server.
+func Serve(ctx context.Context, cfg kv.Config, workers int, out result.Printer) error {
+	return run(ctx, "serve", out, func() (*kv.Service, error) { return kv.Serve(ctx, cfg, workers) })
+}
+
+// Scheduler runs the scheduler of a job of the given size.
+func Scheduler(ctx context.Context, cfg kv.Config, workers, servers int, out result.Printer) error {
+	return run(ctx, "scheduler", out, func() (*kv.Service, error) { return kv.StartScheduler(ctx, cfg, workers, servers) })
+}
+
+// Server runs one server.
+func Server(ctx context.Context, cfg kv.Config, out result.Printer) error {
+	return run(ctx, "server", out, func() (*kv.Service, error) {
+		defer waiting.Mention(cfg, "server", "the scheduler and all servers")()
+		return kv.StartServer(ctx, cfg)
+	})
+}
+
+type listening struct {
+	Role string `json:"role"`
+	Addr string `json:"addr"`
+}
+
+// String is the address alone, for a script to read.
+func (l listening) String() string { return l.Addr }
+
+func run(ctx context.Context, role string, out result.Printer, start func() (*kv.Service, error)) error {
+	s, err := start()
+	switch {
+	case err == nil:
+		if err = out.Print(listening{role, s.Addr()}, nil); err == nil {
+			err = s.Wait(ctx)
+		}
+		err = errors.Join(err, s.Close())
+	case ctx.Err() != nil:
+		return nil // Being told to stop is no failure, even before the job has come together.
+	}
+	if err != nil {
+		return fmt.Errorf("%s failed: %w", role, err)
+	}
+	return nil
+}

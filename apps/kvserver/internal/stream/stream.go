@@ -1,0 +1,141 @@
+// Package stream moves tensors of any size between files and a job, through a few
+// pool buffers. One goroutine reads pieces and starts calls while another waits for
+// them and writes, so reading, transfer and writing overlap.
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/tensorfile"
+)
+
+// maxBuffers keeps several servers busy, and is small enough to stay in a
+// processor's last cache between the file and the transfer.
+const maxBuffers = 16
+
+// A Stream is one pass over some tensors.
+type Stream struct {
+	Client  *kv.Client
+	Entries []tensorfile.Entry
+
+	// Read fills a piece before its call, and Write takes it afterwards. They name
+	// a tensor by its index in Entries, and do not keep p. Either may be nil.
+	Read, Write func(entry int, p []byte, offset int64) error
+
+	// Start starts the call for one batch of pieces.
+	Start func(context.Context, ...kv.Tensor) (kv.Handle, error)
+
+	// Ended hears how each call that started has ended, in order.
+	Ended func(bytes int64, err error)
+}
+
+// A call owns its buffer until it has been waited for.
+type call struct {
+	handle kv.Handle
+	buffer []byte
+	pieces []piece
+}
+
+// Run returns when every piece has been moved, or at the first failure. By then
+// every call has ended, and the buffers are freed.
+func (s *Stream) Run(ctx context.Context) (err error) {
+	free, started := make(chan []byte, maxBuffers), make(chan call, maxBuffers)
+	size := bufferSize(s.Entries)
+	for range s.buffers() {
+		t, allocErr := s.Client.Alloc("buffer", dtype.Uint8, int64(size))
+		if allocErr != nil {
+			return fmt.Errorf("no room to stream the file: %w", allocErr)
+		}
+		defer func() { err = errors.Join(err, t.Free()) }()
+		free <- t.Data
+	}
+
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	var startErr, callErr error
+	go func() {
+		defer close(started)
+		if startErr = s.startAll(ctx, free, started); startErr != nil {
+			fail(startErr)
+		}
+	}()
+	for c := range started {
+		// After a failure the calls that remain are still waited for, which cancels them.
+		if err := s.finish(ctx, c); err != nil {
+			callErr = err
+			fail(err)
+		} else {
+			free <- c.buffer
+		}
+	}
+	if startErr == nil && callErr == nil {
+		return nil // It is too late for ctx to undo anything.
+	}
+	return context.Cause(ctx)
+}
+
+// buffers is how many to use. They take at most half the pool. With a provider that
+// pins, they also keep within the budget, where each is registered once and for all.
+func (s *Stream) buffers() int {
+	pool := s.Client.Stats().Pool
+	most := min(maxBuffers, pool.Limit/2/pieceSize)
+	if pool.Pinned > 0 {
+		const overlapping = 3 // one being read, one on its way, one being written
+		most = min(most, max((pool.PinBudget-pool.Pinned)/2/pieceSize, overlapping))
+	}
+	count := 0
+	for range batches(s.Entries) {
+		if count++; int64(count) >= most {
+			break
+		}
+	}
+	return count
+}
+
+func (s *Stream) startAll(ctx context.Context, free <-chan []byte, started chan<- call) (err error) {
+	var tensors []kv.Tensor
+	for pieces := range batches(s.Entries) {
+		c := call{pieces: pieces}
+		select {
+		case c.buffer = <-free:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+		tensors = tensors[:0]
+		for _, p := range pieces {
+			e := s.Entries[p.entry]
+			t := kv.Tensor{Info: kv.Info{Key: e.Key, DType: e.DType, Shape: e.Shape}, Data: c.buffer[p.at:][:p.length]}
+			if int64(p.length) < e.Size {
+				t = t.Range(p.offset)
+			}
+			if s.Read != nil {
+				if err = s.Read(p.entry, t.Data, p.offset); err != nil {
+					return err
+				}
+			}
+			tensors = append(tensors, t)
+		}
+		if c.handle, err = s.Start(ctx, tensors...); err != nil {
+			return err
+		}
+		started <- c
+	}
+	return nil
+}
+
+func (s *Stream) finish(ctx context.Context, c call) error {
+	err := c.handle.Wait(ctx)
+	var bytes int64
+	for _, p := range c.pieces {
+		if err == nil && s.Write != nil {
+			err = s.Write(p.entry, c.buffer[p.at:][:p.length], p.offset)
+		}
+		bytes += int64(p.length)
+	}
+	s.Ended(bytes, err)
+	return err
+}

@@ -50,7 +50,10 @@ func newPoller() (_ *poller, err error) {
 			return true
 		}
 		p.on = true
-		return p.member(unix.EPOLLIN) != nil
+		// Switching on a member that is ready gives Go no edge while the member is
+		// still on the ready list from the last sleep. So the set is asked directly.
+		var event [1]unix.EpollEvent
+		return p.member(unix.EPOLLIN) != nil || len(collect(p.outer, event[:])) > 0
 	}
 	p.raw, err = p.file.SyscallConn()
 	return p, err
@@ -78,13 +81,15 @@ func (p *poller) remove(fd int) {
 }
 
 // ready returns the events since the last call, without waiting.
-func (p *poller) ready() []unix.EpollEvent {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.inner),
-		uintptr(unsafe.Pointer(&p.events)), uintptr(len(p.events)), 0, 0, 0)
+func (p *poller) ready() []unix.EpollEvent { return collect(p.inner, p.events[:]) }
+
+func collect(set int, events []unix.EpollEvent) []unix.EpollEvent {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(set),
+		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
 	if errno != 0 {
 		return nil
 	}
-	return p.events[:n]
+	return events[:n]
 }
 
 // prepare forgets earlier interruptions. Those that follow it end the next sleep.

@@ -1,0 +1,157 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const (
+	peerTimeout = 2 * time.Second
+
+	// exitTime is allowed on top of the peer timeout, for a process to say goodbye
+	// and exit on a busy machine. The sum is far below the default timeout.
+	exitTime = 4 * time.Second
+)
+
+func (j *job) impatient() *job {
+	j.env = append(j.env, fmt.Sprint("PINION_PEER_TIMEOUT=", peerTimeout))
+	return j
+}
+
+// endlessRound returns two workers in the middle of a round.
+func endlessRound(j *job) []*process {
+	j.sparse("endless.npy", endless)
+	workers := j.workers(each(2, "endless.npy -o /dev/null")...)
+	for _, p := range workers {
+		p.underWay()
+	}
+	return workers
+}
+
+// strike signals the victim, and checks that the others fail in time and name it.
+func strike(victim *process, s syscall.Signal, name string, others ...*process) {
+	victim.signal(s)
+	start := time.Now()
+	for _, p := range others {
+		p.fails(name)
+	}
+	assert.Less(victim.job.t, time.Since(start), peerTimeout+exitTime)
+}
+
+func onKillAndStop(t *testing.T, test func(j *job, s syscall.Signal)) {
+	for name, s := range map[string]syscall.Signal{"killed": syscall.SIGKILL, "stopped": syscall.SIGSTOP} {
+		t.Run(name, func(t *testing.T) {
+			onEachProvider(t, func(j *job, _ string) { test(j.impatient(), s) })
+		})
+	}
+}
+
+func TestLostWorker(t *testing.T) { onKillAndStop(t, lostWorker) }
+
+// lostWorker goes on using the job, with the memory that the lost round had.
+func lostWorker(j *job, s syscall.Signal) {
+	const n = 1 << 19
+	j.write("in.npy", ramp("tensor", n, 1))
+	workers := endlessRound(j.up(2, 2))
+	strike(workers[1], s, "worker 1", workers[0])
+
+	j.start("push in.npy").succeeds()
+	j.until("the scheduler to drop the worker", func() bool { return j.status().Present == 0 })
+	next := j.workers(each(2, "in.npy -o sum#.npy")...)
+	if s == syscall.SIGSTOP {
+		workers[1].signal(syscall.SIGCONT)
+		workers[1].fails()
+	}
+	for rank, p := range next {
+		p.succeeds()
+		j.holds(fmt.Sprintf("sum%d.npy", rank), ramp("tensor", n, 2))
+	}
+	j.start("pull -o stored.npy").succeeds()
+	j.holds("stored.npy", ramp("tensor", n, 1))
+	j.down()
+}
+
+func TestLostServer(t *testing.T) {
+	onKillAndStop(t, func(j *job, s syscall.Signal) {
+		workers := endlessRound(j.up(2, 2))
+		strike(j.services[2], s, "server 1", workers...)
+		j.services[0].logs("a server was lost")
+		j.start("pull -o out.safetensors").fails("server 1", "restart")
+		if s == syscall.SIGSTOP {
+			j.services[2].signal(syscall.SIGCONT)
+		} else {
+			j.services = j.services[:2]
+		}
+		j.down()
+	})
+}
+
+func TestLostScheduler(t *testing.T) {
+	for _, s := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		j := local.newJob(t).impatient().up(2, 1)
+		j.write("in.npy", ramp("tensor", 3, 1))
+		worker := j.start("pushpull in.npy -o sum.npy")
+		j.until("the worker", func() bool { return j.status().Waiting == 1 })
+		strike(j.services[0], s, "the scheduler", worker)
+	}
+}
+
+func TestOutputIsWholeOrUntouched(t *testing.T) {
+	for _, s := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGKILL} {
+		t.Run(s.String(), func(t *testing.T) {
+			j := local.newJob(t).up(2, 1)
+			j.sparse("in.npy", 2<<30)
+			j.write("old.npy", ramp("tensor", 3, 1))
+			workers := j.workers("in.npy -o old.npy", "in.npy -o new.npy")
+			workers[0].underWay()
+			workers[0].signal(s)
+			if s != syscall.SIGKILL {
+				workers[0].fails(s.String())
+			}
+			workers[1].fails("worker 0")
+			j.holds("old.npy", ramp("tensor", 3, 1))
+			assert.Equal(t, []string{"in.npy", "old.npy"}, j.names())
+			j.down()
+		})
+	}
+}
+
+func TestPushThatIsCutShortSaysSo(t *testing.T) {
+	j := local.newJob(t).up(1, 1)
+	j.sparse("in.npy", 2<<30)
+	push := j.start("push in.npy")
+	push.underWay()
+	require.NoError(t, os.Truncate(j.path("in.npy"), 0))
+	push.fails("in.npy", "cut short")
+	j.start("pull -o out.npy").fails(`"tensor" is incomplete`)
+	assert.NoFileExists(t, j.path("out.npy"))
+}
+
+// Other programs may use /dev/shm meanwhile, so this looks at what the job's own processes hold.
+func TestNothingIsLeftInDevShm(t *testing.T) {
+	j := local.newJob(t, "PINION_PROVIDER=shm")
+	before, err := os.ReadDir("/dev/shm")
+	require.NoError(t, err)
+	workers := endlessRound(j.up(2, 1))
+	for _, p := range append(workers, j.services...) {
+		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", p.cmd.Process.Pid))
+		require.NoError(t, err)
+		assert.Contains(t, string(maps), "memfd:pinion")
+		assert.NotContains(t, string(maps), "/dev/shm")
+	}
+	j.services[0].signal(syscall.SIGKILL)
+	for _, p := range workers {
+		p.fails()
+	}
+	after, err := os.ReadDir("/dev/shm")
+	require.NoError(t, err)
+	assert.Equal(t, strings.Count(fmt.Sprint(before), "pinion"), strings.Count(fmt.Sprint(after), "pinion"))
+	assert.Equal(t, []string{"endless.npy"}, j.names(), "the job's folder is also its TMPDIR")
+}

@@ -1,0 +1,34 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// binDir holds the kvserver that the tests start.
+var binDir = os.Getenv("PINION_TEST_BIN")
+
+// TestMain lets the test binary be kvserver when it is called by that name, so that
+// the tests need no compiler, and the race detector covers every process.
+func TestMain(m *testing.M) {
+	if filepath.Base(os.Args[0]) == "kvserver" {
+		main()
+	}
+	if binDir == "" {
+		self, err := os.Executable()
+		if err == nil {
+			binDir, err = os.MkdirTemp("", "kvserver-test")
+		}
+		if err == nil {
+			defer func() { _ = os.RemoveAll(binDir) }()
+			err = os.Symlink(self, filepath.Join(binDir, "kvserver"))
+		}
+		if err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+	}
+	m.Run()
+}

@@ -3,9 +3,18 @@ module github.com/pinion-ps/pinion/providers/all
 go 1.26.0
 
 require (
-	github.com/dustin/go-humanize v1.1.0
+	github.com/pinion-ps/pinion/core v0.1.0
+	github.com/pinion-ps/pinion/providers/ibverbs v0.1.0
+	github.com/pinion-ps/pinion/providers/shm v0.1.0
+	github.com/pinion-ps/pinion/providers/tcp v0.1.0
 	github.com/stretchr/testify v1.12.1
-	go.uber.org/goleak v1.3.0
-	golang.org/x/sys v0.51.0
-	pgregory.net/rapid v1.3.0
+)
+
+require (
+	github.com/Mellanox/rdmamap v1.2.0 // indirect
+	github.com/dustin/go-humanize v1.1.0 // indirect
+	github.com/vishvananda/netlink v1.3.1 // indirect
+	github.com/vishvananda/netns v0.0.5 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/sys v0.51.0 // indirect
 )

@@ -58,17 +58,29 @@ func Devices() []string { return slices.Sorted(slices.Values(rdmamap.GetRdmaDevi
 func Scan(devices []string) []Port {
 	// Without the list, RoCE addresses still work. Only their subnets are unknown.
 	interfaces, _ := net.Interfaces()
+	return machine{rdmamap.RdmaClassDir, rdmamap.GetPorts, interfaces, prefixes}.scan(devices)
+}
+
+// A machine is what the kernel says of its devices and its network.
+type machine struct {
+	class      string // the devices' directory in sysfs
+	ports      func(device string) []string
+	interfaces []net.Interface
+	prefixes   func(net.Interface) []netip.Prefix
+}
+
+func (m machine) scan(devices []string) []Port {
 	var found []Port
 	for _, device := range devices {
-		dir := filepath.Join(rdmamap.RdmaClassDir, device)
+		dir := filepath.Join(m.class, device)
 		// Other node types, such as iWARP's, cannot connect a queue pair by hand.
 		if !strings.HasSuffix(read(dir, "node_type"), ": CA") {
 			continue
 		}
-		for _, name := range rdmamap.GetPorts(device) {
+		for _, name := range m.ports(device) {
 			if number, err := strconv.Atoi(name); err == nil {
 				port := Port{Device: device, Number: number}
-				found = append(found, scanPort(filepath.Join(dir, "ports", name), port, interfaces)...)
+				found = append(found, m.scanPort(filepath.Join(dir, "ports", name), port)...)
 			}
 		}
 	}
@@ -79,14 +91,14 @@ func Scan(devices []string) []Port {
 	return slices.DeleteFunc(found, func(p Port) bool { return !p.Valid() })
 }
 
-func scanPort(dir string, port Port, interfaces []net.Interface) []Port {
+func (m machine) scanPort(dir string, port Port) []Port {
 	if !strings.HasSuffix(read(dir, "state"), ": ACTIVE") {
 		return nil
 	}
 	rate, _, _ := strings.Cut(read(dir, "rate"), " ")
 	port.rate, _ = strconv.ParseFloat(rate, 64) // An unknown rate sorts last.
 	if read(dir, "link_layer") == "InfiniBand" {
-		return scanInfiniBand(dir, port, interfaces)
+		return m.scanInfiniBand(dir, port)
 	}
 	var found []Port
 	for index, last := 0, 0; index < maxGIDs && index-last <= maxGap; index++ {
@@ -107,8 +119,8 @@ func scanPort(dir string, port Port, interfaces []net.Interface) []Port {
 		}
 		p.GID, p.GIDIndex, p.ips = gid.As16(), index, []netip.Addr{gid.Unmap()}
 		p.Netdev = read(dir, "gid_attrs/ndevs", name)
-		if i := slices.IndexFunc(interfaces, func(i net.Interface) bool { return i.Name == p.Netdev }); i >= 0 {
-			for _, prefix := range prefixes(interfaces[i]) {
+		if i := slices.IndexFunc(m.interfaces, func(i net.Interface) bool { return i.Name == p.Netdev }); i >= 0 {
+			for _, prefix := range m.prefixes(m.interfaces[i]) {
 				if ip := prefix.Addr(); ip == gid.Unmap() {
 					p.SubnetBits = uint8(128 - ip.BitLen() + prefix.Bits())
 				}
@@ -119,7 +131,7 @@ func scanPort(dir string, port Port, interfaces []net.Interface) []Port {
 	return found
 }
 
-func scanInfiniBand(dir string, p Port, interfaces []net.Interface) []Port {
+func (m machine) scanInfiniBand(dir string, p Port) []Port {
 	lid, err := strconv.ParseUint(read(dir, "lid"), 0, 16)
 	if err != nil {
 		return nil
@@ -129,11 +141,11 @@ func scanInfiniBand(dir string, p Port, interfaces []net.Interface) []Port {
 		return nil
 	}
 	p.Address = Address{Kind: InfiniBand, GID: gid.As16(), LID: uint16(lid), SubnetBits: 64}
-	for _, i := range interfaces {
+	for _, i := range m.interfaces {
 		// The hardware address of an IPoIB interface ends in its port's GUID.
 		if len(i.HardwareAddr) == 20 && bytes.HasSuffix(i.HardwareAddr, p.GID[8:]) {
 			p.Netdev = cmp.Or(p.Netdev, i.Name)
-			for _, prefix := range prefixes(i) {
+			for _, prefix := range m.prefixes(i) {
 				p.ips = append(p.ips, prefix.Addr())
 			}
 		}

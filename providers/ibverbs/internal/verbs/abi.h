@@ -71,7 +71,7 @@ struct pn_ibv_device_attr {
 	int max_qp_wr;
 	int skip_sge[4];
 	int max_cqe;
-	int skip_limits[19];
+	int skip_limits[20];
 	int max_srq_wr;
 	int skip_rest[2];
 };

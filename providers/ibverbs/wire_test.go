@@ -1,0 +1,110 @@
+package ibverbs
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
+)
+
+var (
+	goodHello = hello{Tag: 7, QP: 17, PSN: 99, MTU: 1024, SlotSize: 4096}
+	goodOffer = []ports.Address{
+		{Kind: ports.RoCEv2, GID: netip.MustParseAddr("10.0.0.1").As16(), SubnetBits: 120, Met: true},
+		{Kind: ports.InfiniBand, GID: netip.MustParseAddr("fe80::1").As16(), LID: 5, SubnetBits: 64},
+	}
+)
+
+func TestSetUpMessagesSurviveTheWire(t *testing.T) {
+	offer, err := parseOffer(encode(stepOffer, goodOffer...))
+	require.NoError(t, err)
+	assert.Equal(t, goodOffer, offer)
+	h, err := parseHello(encode(stepHello, goodHello))
+	require.NoError(t, err)
+	assert.Equal(t, goodHello, h)
+	assert.NoError(t, parseReady(encode[byte](stepReady)))
+
+	longest := encode(stepOffer, slices.Repeat(goodOffer[:1], maxOffer)...)
+	assert.LessOrEqual(t, len(longest), core.MaxExchange)
+}
+
+func TestBadSetUpMessagesAreRefused(t *testing.T) {
+	for name, message := range map[string][]byte{
+		"nothing":            nil,
+		"another step":       encode(stepHello, goodOffer...),
+		"no address":         encode[ports.Address](stepOffer),
+		"too many addresses": encode(stepOffer, slices.Repeat(goodOffer[:1], maxOffer+1)...),
+		"a cut-off address":  encode(stepOffer, goodOffer...)[:30],
+		"an unknown kind":    encode(stepOffer, ports.Address{Kind: 9, LID: 1}),
+		"a zero GID":         encode(stepOffer, ports.Address{Kind: ports.RoCEv2}),
+	} {
+		_, err := parseOffer(message)
+		assert.ErrorIs(t, err, core.ErrProtocol, name)
+	}
+	for _, spoil := range []func(*hello){
+		func(h *hello) { h.Tag = 0 },
+		func(h *hello) { h.QP = 1 },
+		func(h *hello) { h.QP = 1 << 24 },
+		func(h *hello) { h.PSN = 1 << 24 },
+		func(h *hello) { h.MTU = 1500 },
+		func(h *hello) { h.MTU = 8192 },
+		func(h *hello) { h.SlotSize = tagSize },
+	} {
+		h := goodHello
+		spoil(&h)
+		_, err := parseHello(encode(stepHello, h))
+		assert.ErrorIs(t, err, core.ErrProtocol, "%+v", h)
+	}
+	assert.ErrorIs(t, parseReady(encode[byte](stepReady, 0)), core.ErrProtocol)
+
+	err := parseReady([]byte{wireVersion + 1, stepReady})
+	assert.ErrorIs(t, err, core.ErrVersion)
+	assert.ErrorContains(t, err, "version 2 of the ibverbs provider, and this is version 1")
+}
+
+func refused(t *testing.T, err error) bool {
+	require.True(t, err == nil || errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), "%v", err)
+	return err != nil
+}
+
+func FuzzParseOffer(f *testing.F) {
+	f.Add(encode(stepOffer, goodOffer...))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		offer, err := parseOffer(message)
+		if refused(t, err) {
+			return
+		}
+		again, err := parseOffer(encode(stepOffer, offer...))
+		require.NoError(t, err)
+		require.Equal(t, offer, again)
+		if ours, theirs, ok := ports.Choose(goodOffer, offer); ok {
+			require.Equal(t, goodOffer[ours].Kind, offer[theirs].Kind)
+		}
+	})
+}
+
+func FuzzParseHello(f *testing.F) {
+	f.Add(encode(stepHello, goodHello))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		if h, err := parseHello(message); !refused(t, err) {
+			require.Equal(t, message, encode(stepHello, h))
+			require.Greater(t, int(h.SlotSize), tagSize)
+			require.Contains(t, []uint32{256, 512, 1024, 2048, 4096}, h.MTU)
+		}
+	})
+}
+
+func FuzzParseReady(f *testing.F) {
+	f.Add(encode[byte](stepReady))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		if !refused(t, parseReady(message)) {
+			require.Equal(t, encode[byte](stepReady), message)
+		}
+	})
+}

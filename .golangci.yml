@@ -1,0 +1,119 @@
+version: "2"
+
+run:
+  build-tags: [verbs, long]
+  allow-serial-runners: true
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/pinion-ps/pinion]
+
+linters:
+  default: standard
+  enable:
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errorlint
+    - gocritic
+    - misspell
+    - nolintlint
+    - revive
+    - unconvert
+    - usestdlibvars
+    - wastedassign
+
+  exclusions:
+    presets: [std-error-handling]
+
+  settings:
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+
+    revive:
+      rules:
+        - name: exported
+          arguments: [disableStutteringCheck]
+        - name: package-comments
+        - name: context-as-argument
+          arguments: [{allowTypesBefore: "*testing.T,testing.TB"}]
+        - name: error-naming
+        - name: error-strings
+        - name: indent-error-flow
+        - name: receiver-naming
+        - name: superfluous-else
+        - name: unreachable-code
+        - name: var-naming
+
+    # Imports point one way: apps → kv → mempool → core, and providers → core.
+    # Each rule denies the whole project, and then allows what lies below it.
+    depguard:
+      rules:
+        core:
+          files: ["${config-path}/core/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core]
+          deny:
+            - {pkg: github.com/pinion-ps/pinion, desc: core imports no sibling}
+        mempool:
+          files: ["${config-path}/mempool/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/mempool]
+          deny:
+            - {pkg: github.com/pinion-ps/pinion, desc: mempool imports only core}
+        kv:
+          files: ["${config-path}/kv/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/mempool, github.com/pinion-ps/pinion/kv]
+          deny:
+            - {pkg: github.com/pinion-ps/pinion, desc: "kv imports only mempool and core, and names no provider"}
+        # This holds a new provider until it has a rule like the three below.
+        providers:
+          files: ["${config-path}/providers/**", "!${config-path}/providers/{all,shm,ibverbs,tcp}/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core]
+          deny: &only-core
+            - {pkg: github.com/pinion-ps/pinion, desc: a provider imports only core}
+        shm:
+          files: ["${config-path}/providers/shm/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/providers/shm]
+          deny: *only-core
+        ibverbs:
+          files: ["${config-path}/providers/ibverbs/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/providers/ibverbs]
+          deny: *only-core
+        tcp:
+          files: ["${config-path}/providers/tcp/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/providers/tcp]
+          deny: *only-core
+        all:
+          files: ["${config-path}/providers/all/**"]
+          list-mode: lax
+          allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/providers/]
+          deny:
+            - {pkg: github.com/pinion-ps/pinion, desc: all imports only core and the providers}
+        # Whoever writes a provider depends on these two, and so on all that they import.
+        light:
+          files: ["${config-path}/core/**", "${config-path}/mempool/**", "!$test", "!${config-path}/core/providertest/**"]
+          list-mode: strict
+          allow: [$gostd, github.com/pinion-ps/pinion, golang.org/x/sys, github.com/dustin/go-humanize]
+        light-providertest:
+          files: ["${config-path}/core/providertest/**"]
+          list-mode: strict
+          allow:
+            - $gostd
+            - github.com/pinion-ps/pinion
+            - golang.org/x/sys
+            - github.com/dustin/go-humanize
+            - github.com/stretchr/testify
+            - go.uber.org/goleak

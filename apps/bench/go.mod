@@ -3,9 +3,27 @@ module github.com/pinion-ps/pinion/apps/bench
 go 1.26.0
 
 require (
+	github.com/HdrHistogram/hdrhistogram-go v1.4.0
 	github.com/dustin/go-humanize v1.1.0
+	github.com/pinion-ps/pinion/core v0.1.0
+	github.com/pinion-ps/pinion/kv v0.1.0
+	github.com/pinion-ps/pinion/mempool v0.1.0
+	github.com/pinion-ps/pinion/providers/all v0.1.0
+	github.com/spf13/cobra v1.10.2
 	github.com/stretchr/testify v1.12.1
-	go.uber.org/goleak v1.3.0
-	golang.org/x/sys v0.51.0
-	pgregory.net/rapid v1.3.0
+	golang.org/x/sync v0.25.0
+)
+
+require (
+	github.com/Mellanox/rdmamap v1.2.0 // indirect
+	github.com/inconshreveable/mousetrap v1.1.0 // indirect
+	github.com/pelletier/go-toml/v2 v2.4.3 // indirect
+	github.com/pinion-ps/pinion/providers/ibverbs v0.1.0 // indirect
+	github.com/pinion-ps/pinion/providers/shm v0.1.0 // indirect
+	github.com/pinion-ps/pinion/providers/tcp v0.1.0 // indirect
+	github.com/spf13/pflag v1.0.10 // indirect
+	github.com/vishvananda/netlink v1.3.1 // indirect
+	github.com/vishvananda/netns v0.0.5 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/sys v0.51.0 // indirect
 )

@@ -42,8 +42,8 @@ func Add(flags *pflag.FlagSet, providers []core.Provider) *Settings {
 	flags.StringVar(&c.Job, "job", "", "the job's `NAME`, the same in all its processes")
 	flags.StringVar(&c.Interface, "interface", "", "the `NAME` of the network interface or RDMA device for tensors")
 	flags.StringVar(&c.Advertise, "advertise", "", "the `HOST` by which others reach this server")
-	flags.Var((*duration)(&c.JoinTimeout), "join-timeout", "how long to wait for the job's other processes")
-	flags.Var((*duration)(&c.PeerTimeout), "peer-timeout", "the longest that a dead or stopped peer goes unnoticed")
+	flags.Var((*Duration)(&c.JoinTimeout), "join-timeout", "how long to wait for the job's other processes")
+	flags.Var((*Duration)(&c.PeerTimeout), "peer-timeout", "the longest that a dead or stopped peer goes unnoticed")
 	flags.StringVar(&s.tokenFile, "token-file", "", "read the job's secret from `FILE` (default: PINION_TOKEN, else a private file)")
 	flags.Var((*authOff)(&c.NoAuth), "auth", "whether peers must know the token")
 	flags.StringVar(&s.configFile, "config", "", "read settings from a TOML `FILE`, whose keys are named as the flags")
@@ -53,8 +53,8 @@ func Add(flags *pflag.FlagSet, providers []core.Provider) *Settings {
 }
 
 // Resolve completes a command's parsed flags, which include the common ones, from
-// the variables and the file. It returns what the common ones say, with the token
-// loaded and a logger that writes to stderr.
+// the variables and the file. It returns what the common ones say, with a logger that
+// writes to stderr. Unless a file is named, the token is left for package kv to find.
 //
 // others are the flags of the program's other commands. The file may set them too,
 // so that one file serves a whole job. A bad value is a [Usage] error.
@@ -79,7 +79,7 @@ func (s *Settings) Resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.C
 	config.Providers = s.providers.chosen()
 	config.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.Level(s.level)}))
 	var err error
-	if !config.NoAuth {
+	if s.tokenFile != "" && !config.NoAuth {
 		config.Token, err = fabric.LoadToken(s.tokenFile)
 	}
 	return config, err

@@ -63,11 +63,13 @@ func (l *poolLimit) Set(text string) error {
 func (l *poolLimit) String() string { return strconv.FormatInt(int64(*l), 10) }
 func (*poolLimit) Type() string     { return "SIZE" }
 
-type duration time.Duration
+// Duration is the value of a flag that takes a time above zero.
+type Duration time.Duration
 
 var longUnits = strings.NewReplacer(" ", "", "min", "m", "sec", "s")
 
-func (d *duration) Set(text string) error {
+// Set takes a bare number as seconds.
+func (d *Duration) Set(text string) error {
 	text = longUnits.Replace(strings.TrimSpace(text))
 	if strings.Trim(text, "0123456789.") == "" {
 		text += "s"
@@ -76,12 +78,14 @@ func (d *duration) Set(text string) error {
 	if err != nil || parsed <= 0 {
 		return errors.New("write a time above zero, as 500ms, 30s, 5m or a number of seconds")
 	}
-	*d = duration(parsed)
+	*d = Duration(parsed)
 	return nil
 }
 
-func (d *duration) String() string { return time.Duration(*d).String() }
-func (*duration) Type() string     { return "TIME" }
+func (d *Duration) String() string { return time.Duration(*d).String() }
+
+// Type is the value's name in help texts.
+func (*Duration) Type() string { return "TIME" }
 
 func parseSwitch(text string) (bool, error) {
 	switch strings.ToLower(strings.TrimSpace(text)) {

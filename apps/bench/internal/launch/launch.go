@@ -1,0 +1,114 @@
+// Package launch runs a benchmark's job on this host, with each role in a process of its own.
+package launch
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/pinion-ps/pinion/kv"
+)
+
+// roleVariable tells a child its role. It has its parent's arguments.
+const roleVariable = "PINION_BENCH_ROLE"
+
+// grace is how long a child has to end by itself.
+const grace = 10 * time.Second
+
+// A Body is what each worker does. Only that of rank 0 prints.
+type Body func(ctx context.Context, cfg kv.Config) error
+
+// Run calls body as a worker of the job at cfg.Scheduler. If there is none, it
+// makes a job of the given size, in which this process is the scheduler and rank 0.
+func Run(ctx context.Context, cfg kv.Config, workers, servers int, body Body) error {
+	var role string
+	var rank int
+	_, _ = fmt.Sscan(os.Getenv(roleVariable), &role, &rank, &cfg.Scheduler) // Only a child has it.
+	if role == "" && cfg.Scheduler != "" {
+		return body(ctx, cfg)
+	}
+	if !cfg.Logger.Enabled(ctx, slog.LevelDebug) {
+		cfg.Logger = slog.New(quiet{cfg.Logger.Handler()})
+	}
+	if role == "" {
+		return lead(ctx, cfg, workers, servers, body)
+	}
+	if cfg.Rank = &rank; role == "worker" {
+		return body(ctx, cfg)
+	}
+	server, err := kv.StartServer(ctx, cfg)
+	if err != nil {
+		return err
+	}
+	return errors.Join(server.Wait(ctx), server.Close())
+}
+
+// quiet leaves out the comings and goings of a job that the user did not start.
+type quiet struct{ slog.Handler }
+
+func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {
+	return level > slog.LevelInfo && q.Handler.Enabled(ctx, level)
+}
+
+func lead(ctx context.Context, cfg kv.Config, workers, servers int, body Body) (err error) {
+	if cfg.Token == "" {
+		cfg.Token = rand.Text()
+	}
+	scheduler, err := kv.StartScheduler(ctx, cfg, workers, servers)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, scheduler.Close()) }()
+	cfg.Scheduler, cfg.Rank = scheduler.Addr(), new(0)
+
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	serving, stopServers := context.WithCancel(ctx)
+	defer stopServers()
+	var working, all sync.WaitGroup
+	for rank := range servers {
+		all.Go(func() { run(serving, cfg, "server", rank, fail) })
+	}
+	for rank := 1; rank < workers; rank++ {
+		working.Go(func() { run(ctx, cfg, "worker", rank, fail) })
+	}
+	if err = body(ctx, cfg); err != nil {
+		fail(err)
+	}
+	late := time.AfterFunc(grace, func() { fail(errors.New("a worker did not end with the others")) })
+	working.Wait()
+	late.Stop()
+	stopServers()
+	all.Wait()
+	if err == nil {
+		err = context.Cause(ctx)
+	}
+	return err
+}
+
+// run waits for a child, which is stopped when ctx ends, and dies with this process.
+func run(ctx context.Context, cfg kv.Config, role string, rank int, fail func(error)) {
+	program, err := os.Executable()
+	if err == nil {
+		cmd := exec.CommandContext(ctx, program, os.Args[1:]...)
+		cmd.Env = slices.Concat(os.Environ(), []string{"PINION_TOKEN=" + cfg.Token, fmt.Sprint(roleVariable, "=", role, " ", rank, " ", cfg.Scheduler)})
+		cmd.Stderr = os.Stderr
+		// In a group of its own, it is spared the terminal's Ctrl-C, and has no error of its own to print.
+		cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
+		if role == "server" {
+			cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, grace
+		}
+		err = cmd.Run()
+	}
+	if err != nil && ctx.Err() == nil {
+		fail(fmt.Errorf("%s %d: %w", role, rank, err))
+	}
+}

@@ -1,0 +1,149 @@
+package link
+
+import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+
+	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+)
+
+// A stream of small payloads is flushed after burstBytes, or burstMessages.
+const (
+	burstBytes    = 32 << 10
+	burstMessages = 64
+)
+
+// batch does one side's part of a plan, and checks what has landed.
+func (e *end) batch(plan note, clock *measure.Clock) (b measure.Batch, err error) {
+	if err = e.prepare(plan); err != nil {
+		return b, err
+	}
+	if !e.leads {
+		err = e.tell(note{Kind: ready})
+	} else if err = e.tell(plan); err == nil {
+		_, err = e.expect(e.ctx, ready)
+	}
+	if err != nil {
+		return b, err
+	}
+	run := e.pong
+	switch {
+	case plan.Stream && e.leads:
+		run = e.drain
+	case plan.Stream:
+		run = e.stream
+	case e.leads:
+		run = e.ping
+	}
+	registrations := e.pool.Stats().Registrations
+	clock.Start()
+	if err = run(e.peer.Load(), int(plan.Count), clock); err == nil {
+		err = e.settle()
+	}
+	b = clock.Stop()
+	b.Registrations = e.pool.Stats().Registrations - registrations
+	b.Verified = err == nil && measure.Repeats(*e.destination.Load(), pattern(plan.Seed, !e.leads))
+	return b, err
+}
+
+// ping reads the clock while a payload is on its way, where that delays nothing.
+func (e *end) ping(p *fabric.Peer, count int, clock *measure.Clock) error {
+	for i := range count {
+		if err := e.send(p, false); err != nil {
+			return err
+		}
+		if i > 0 {
+			clock.Lap(2)
+		}
+		if _, err := e.receive(); err != nil {
+			return err
+		}
+	}
+	clock.Lap(2)
+	return nil
+}
+
+func (e *end) pong(p *fabric.Peer, count int, _ *measure.Clock) (err error) {
+	for ; count > 0 && err == nil; count-- {
+		if _, err = e.receive(); err == nil {
+			err = e.send(p, false)
+		}
+	}
+	return err
+}
+
+// drain starts a stream with an empty payload, and times its arrival.
+func (e *end) drain(p *fabric.Peer, count int, clock *measure.Clock) error {
+	if err := e.send(p, false); err != nil {
+		return err
+	}
+	for count > 0 {
+		landed, err := e.receive()
+		if err != nil {
+			return err
+		}
+		clock.Lap(landed)
+		count -= landed
+	}
+	return nil
+}
+
+func (e *end) stream(p *fabric.Peer, count int, _ *measure.Clock) error {
+	burst := min(burstMessages, burstBytes/(len(e.source)+1)+1)
+	_, err := e.receive()
+	for ; count > 0 && err == nil; count-- {
+		err = e.send(p, (count-1)%burst != 0)
+	}
+	return err
+}
+
+// prepare fills the source anew and wipes the destination. A stream has one direction.
+func (e *end) prepare(plan note) error {
+	sizes := [2]int{int(plan.Size), int(plan.Size)}
+	if plan.Stream && e.leads {
+		sizes[0] = 0
+	} else if plan.Stream {
+		sizes[1] = 0
+	}
+	memory := [2][]byte{e.source, nil}
+	if destination := e.destination.Load(); destination != nil {
+		memory[1] = *destination
+	}
+	for i, size := range sizes {
+		if size == len(memory[i]) {
+			continue
+		}
+		err := e.buffers[i].Free()
+		if e.buffers[i] = (core.Buffer{}); plan.Heap {
+			memory[i] = make([]byte, size)
+		} else if err == nil {
+			e.buffers[i], err = e.pool.Alloc(size)
+			memory[i] = e.buffers[i].Bytes()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	measure.Fill(memory[0], pattern(plan.Seed, e.leads))
+	clear(memory[1])
+	e.source = memory[0]
+	e.destination.Store(&memory[1])
+	return nil
+}
+
+func (e *end) free() error { return errors.Join(e.buffers[0].Free(), e.buffers[1].Free()) }
+
+// pattern is what one side's source repeats. Its length is prime, so that a piece
+// in the wrong place shows, and it has no zero.
+func pattern(seed int64, leader bool) []byte {
+	key := [32]byte{byte(seed), byte(seed >> 8)}
+	if leader {
+		key[2] = 1
+	}
+	block := make([]byte, 8191)
+	_, _ = rand.NewChaCha8(key).Read(block)
+	return bytes.ReplaceAll(block, []byte{0}, []byte{1})
+}

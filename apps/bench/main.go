@@ -1,0 +1,145 @@
+// Command bench measures Pinion on this machine, or in a running job.
+package main
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/pinion-ps/pinion/apps/bench/internal/launch"
+	"github.com/pinion-ps/pinion/apps/bench/internal/link"
+	"github.com/pinion-ps/pinion/apps/bench/internal/local"
+	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
+	"github.com/pinion-ps/pinion/apps/bench/internal/round"
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/settings"
+	"github.com/pinion-ps/pinion/mempool"
+	"github.com/pinion-ps/pinion/providers/all"
+)
+
+const about = `bench measures Pinion, and checks the bytes that arrive. It starts its own
+processes on this host. With --scheduler it is one worker of that job instead:
+run it once for each worker, and rank 0 prints the results.`
+
+const example = `  bench latency --provider shm
+  bench bandwidth --provider tcp --size 64k,1m,64m --json
+  bench pushpull --workers 2 --servers 2 --size 4m --keys 8`
+
+type program struct {
+	*settings.Program
+	duration settings.Duration
+	out      measure.Printer
+}
+
+func main() {
+	root := &cobra.Command{Use: "bench", Long: about, Example: example}
+	p := &program{Program: settings.NewProgram(root, all.Providers()), duration: settings.Duration(time.Second)}
+	root.PersistentFlags().Var(&p.duration, "duration", "how long to measure each size, after warming up")
+	os.Exit(p.Main(
+		p.link("latency", "Time half a round trip between two processes", "8,1k,64k,1m", false),
+		p.link("bandwidth", "Time a stream into another process's own buffer", "4k,64k,1m,64m", true),
+		p.pushPull(), p.pool(), p.reduce(),
+	))
+}
+
+// command makes a command that takes --size.
+func (p *program) command(name, short, defaultSizes string, body func(ctx context.Context, sizes sizeList) error) *cobra.Command {
+	var sizes sizeList
+	_ = sizes.Set(defaultSizes) // They are well-formed.
+	cmd := &cobra.Command{Use: name, Short: short, Args: cobra.NoArgs}
+	cmd.Flags().Var(&sizes, "size", "the sizes to measure")
+	cmd.RunE = p.Action(func(ctx context.Context, _ []string) error {
+		p.out = measure.Printer{Out: os.Stdout, JSON: p.JSON}
+		return body(ctx, sizes)
+	})
+	return cmd
+}
+
+// worker holds the flags of a command that runs in a job.
+type worker struct {
+	rank   settings.Number
+	memory memory
+}
+
+func (w *worker) addFlags(cmd *cobra.Command) *cobra.Command {
+	w.rank.Most = kv.MaxWorkers - 1
+	cmd.Flags().Var(&w.rank, "rank", "with --scheduler, this worker's rank (default: the scheduler chooses)")
+	cmd.Flags().Var(&w.memory, "memory", "where the buffers lie: in the pool, or on Go's heap")
+	return cmd
+}
+
+func (p *program) link(name, short, defaultSizes string, stream bool) *cobra.Command {
+	var w worker
+	return w.addFlags(p.command(name, short, defaultSizes, func(ctx context.Context, sizes sizeList) error {
+		p.Config.Rank = w.rank.Value
+		opts := link.Options{Stream: stream, Heap: w.memory.heap, Sizes: sizes, Duration: time.Duration(p.duration)}
+		return launch.Run(ctx, p.Config, 2, 1, func(ctx context.Context, cfg kv.Config) error { return link.Run(ctx, cfg, opts, &p.out) })
+	}))
+}
+
+func (p *program) pushPull() *cobra.Command {
+	var w worker
+	workers := settings.Number{Value: new(2), Least: 1, Most: kv.MaxWorkers}
+	servers := settings.Number{Value: new(1), Least: 1, Most: kv.MaxServers}
+	keys := settings.Number{Value: new(1), Least: 1, Most: kv.MaxInFlight}
+	cmd := p.command("pushpull", "Time rounds of float32 tensors", "4k,1m,64m", func(ctx context.Context, sizes sizeList) error {
+		if err := sizes.check(dtype.Float32); err != nil {
+			return err
+		}
+		p.Config.Rank = w.rank.Value
+		opts := round.Options{Sizes: sizes, Keys: *keys.Value, Heap: w.memory.heap, Duration: time.Duration(p.duration)}
+		return launch.Run(ctx, p.Config, *workers.Value, *servers.Value, func(ctx context.Context, cfg kv.Config) error {
+			return round.Run(ctx, cfg, opts, &p.out)
+		})
+	})
+	cmd.Flags().Var(&workers, "workers", "how many workers to start, without --scheduler")
+	cmd.Flags().Var(&servers, "servers", "how many servers to start, without --scheduler")
+	cmd.Flags().Var(&keys, "keys", "how many tensors of that size make one call")
+	return w.addFlags(cmd)
+}
+
+func (p *program) poolConfig() mempool.Config {
+	return mempool.Config{Limit: p.Config.PoolLimit, PinBudget: p.Config.PinBudget, Logger: p.Config.Logger}
+}
+
+func (p *program) print(r measure.Result, err error) error {
+	if err != nil {
+		return err
+	}
+	return p.out.Print(r)
+}
+
+func (p *program) pool() *cobra.Command {
+	return p.command("pool", "Time an allocation and its free, beside sync.Pool", "64,4k,1m,16m", func(ctx context.Context, sizes sizeList) error {
+		for _, size := range sizes {
+			if err := p.print(local.Pool(ctx, p.poolConfig(), size, time.Duration(p.duration))); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (p *program) reduce() *cobra.Command {
+	types := typeList{dtype.Float32, dtype.Float64, dtype.Float16, dtype.BFloat16, dtype.Int32, dtype.Int64}
+	inputs := settings.Number{Value: new(2), Least: 1, Most: local.MaxInputs}
+	cmd := p.command("reduce", "Time the summing kernels", "8k,64m", func(ctx context.Context, sizes sizeList) error {
+		if err := sizes.check(types...); err != nil {
+			return err
+		}
+		for _, t := range types {
+			for _, size := range sizes {
+				if err := p.print(local.Reduce(ctx, p.poolConfig(), t, *inputs.Value, size, time.Duration(p.duration))); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+	cmd.Flags().Var(&types, "type", "the types to sum")
+	cmd.Flags().Var(&inputs, "inputs", "how many tensors make one sum")
+	return cmd
+}

@@ -1,0 +1,90 @@
+package settings
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv"
+)
+
+const rules = `
+
+Each flag is also a variable and a key of the --config file: --pin-budget is
+PINION_PIN_BUDGET and pin-budget. Flag beats variable beats file.
+In a SIZE, 8m and 8MiB are binary, 8MB is decimal, and a bare number is bytes.
+The exit status is 0, 1 for a failure, or 2 for wrong usage.`
+
+// A Program is a set of commands that take the common flags.
+type Program struct {
+	// Config and JSON are what the common flags say. They are set before an action's body runs.
+	Config kv.Config
+	JSON   bool
+
+	root   *cobra.Command
+	common *Settings
+	parsed bool // the command line was understood
+}
+
+// NewProgram adds the common flags to root. --provider chooses among providers, and keeps their order.
+func NewProgram(root *cobra.Command, providers []core.Provider) *Program {
+	root.Long += rules
+	root.SilenceErrors, root.SilenceUsage = true, true
+	if info, ok := debug.ReadBuildInfo(); ok {
+		root.Version = info.Main.Version
+	}
+	return &Program{root: root, common: Add(root.PersistentFlags(), providers)}
+}
+
+// Main runs the command that the arguments name, and returns the exit status.
+func (p *Program) Main(commands ...*cobra.Command) int {
+	cobra.EnableCommandSorting = false
+	p.root.AddCommand(commands...)
+	var names []string
+	for _, cmd := range commands {
+		if !cmd.Hidden {
+			names = append(names, cmd.Name())
+		}
+	}
+	p.root.RunE = func(*cobra.Command, []string) error {
+		return fmt.Errorf("name a command: %s", strings.Join(names, ", "))
+	}
+	return Run(p.root.Name(), func(ctx context.Context) error {
+		cmd, err := p.root.ExecuteContextC(ctx)
+		if err != nil && !p.parsed {
+			return seeHelp(cmd, err)
+		}
+		return err
+	})
+}
+
+func seeHelp(cmd *cobra.Command, err error) error {
+	return Usage(fmt.Errorf("%w\nsee \"%s --help\"", err, cmd.CommandPath()))
+}
+
+// Action makes a command's RunE, which calls body once the settings are resolved.
+// A required flag may come from a variable or the file, so cobra's own check would be too early.
+func (p *Program) Action(body func(ctx context.Context, args []string) error, required ...string) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) (err error) {
+		p.parsed = true
+		var others []*pflag.FlagSet
+		for _, other := range p.root.Commands() {
+			others = append(others, other.Flags())
+		}
+		if p.Config, err = p.common.Resolve(cmd.Flags(), others...); err != nil {
+			return err
+		}
+		p.JSON = p.common.JSON
+		for _, name := range required {
+			if !cmd.Flags().Changed(name) {
+				return seeHelp(cmd, fmt.Errorf("%s needs --%s", cmd.Name(), name))
+			}
+		}
+		return body(cmd.Context(), args)
+	}
+}

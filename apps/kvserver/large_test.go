@@ -16,10 +16,11 @@ func TestTensorOver2GiB(t *testing.T) {
 	if testing.Short() {
 		t.Skip("-short leaves out the tests that write gigabytes")
 	}
-	onEachProvider(t, tensorOver2GiB)
+	// Filling fresh pages takes most of the time, so the store is tried on one provider.
+	onEachProvider(t, func(j *job, provider string) { tensorOver2GiB(j, provider, provider == "shm") })
 }
 
-func tensorOver2GiB(j *job, provider string) {
+func tensorOver2GiB(j *job, provider string, store bool) {
 	const size, chunk = 2<<30 + 4<<10, 1 << 20
 	// A mark on both sides of each range's edge shows a range that is lost or misplaced.
 	var marks []int64
@@ -53,8 +54,10 @@ func tensorOver2GiB(j *job, provider string) {
 	}
 	check("sum.npy", 2)
 
-	streams(j.start("push --json --pool-limit 8m in.npy"))
-	streams(j.start("pull --json --pool-limit 8m -o stored.npy"))
-	check("stored.npy", 1)
+	if store {
+		streams(j.start("push --json --pool-limit 8m in.npy"))
+		streams(j.start("pull --json --pool-limit 8m -o stored.npy"))
+		check("stored.npy", 1)
+	}
 	j.down()
 }

@@ -11,5 +11,5 @@ import (
 func TestVerbsLongTensorOver2GiB(t *testing.T) {
 	j := verbsJob(t, onlyVerbs)
 	j.patience = time.Hour
-	tensorOver2GiB(j, "ibverbs")
+	tensorOver2GiB(j, "ibverbs", true)
 }

@@ -75,7 +75,7 @@ func (b *block) Release() {
 
 func (b *block) recycle() {
 	r := b.region
-	if p := r.pool; r.tier != slabTier || p.closed.Load() || !p.pushCached(r.class, b) {
+	if p := r.pool; p.closed.Load() || !r.listed.Load() && (r.tier != slabTier || !p.pushCached(r.class, b)) {
 		p.recycle(b)
 	}
 }

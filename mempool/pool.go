@@ -15,7 +15,8 @@
 // with no lock. If that is empty it takes one from its class's list, and if that
 // is too, the class gets a new slab, twice the size of its last. A larger
 // allocation reuses a freed extent of about its size, pages and pins included,
-// or makes one. At the pool's limit, unused regions are given up to make room.
+// or makes one; the latest is found with no lock. At the pool's limit,
+// unused regions are given up to make room.
 //
 // A transfer takes a hold on the block, which keeps it from being reused even if
 // it is freed, and asks for a lease. If the region has a pin, that is all. If not,
@@ -59,19 +60,20 @@ type Config struct {
 
 // A Pool implements [core.Allocator]. Its methods are safe for concurrent use.
 type Pool struct {
-	caches   []cache // one for each processor
-	closed   atomic.Bool
-	segments atomic.Pointer[[]*segment] // replaced, never changed, so that Hold takes no lock
-	limit    int64
-	logger   *slog.Logger
-	stop     chan struct{}
-	stopped  chan struct{}
+	caches     []cache               // one for each processor
+	lastExtent atomic.Pointer[block] // the one listed last
+	closed     atomic.Bool
+	segments   atomic.Pointer[[]*segment] // replaced, never changed, so that Hold takes no lock
+	limit      int64
+	logger     *slog.Logger
+	stop       chan struct{}
+	stopped    chan struct{}
 
 	mu      sync.Mutex
 	file    *memfd.File
 	classes [classCount]class
 	regions map[*region]struct{}
-	idle    []*region // freed extents, smallest first
+	idle    []*region // extents that were freed, smallest first; hints
 	bytes   [tierCount]int64
 	budget  budget
 }
@@ -111,6 +113,10 @@ func (p *Pool) Alloc(n int) (core.Buffer, error) {
 			if generation, ok := b.claim(); ok {
 				return core.NewBuffer(b, generation, n), nil
 			}
+		}
+	} else if b := p.lastExtent.Load(); b != nil && n > maxClassSize && b.region.fits(n) && !p.closed.Load() {
+		if generation, ok := b.claim(); ok {
+			return core.NewBuffer(b, generation, n), nil
 		}
 	}
 	return p.allocSlow(n)

@@ -2,6 +2,7 @@ package mempool
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
@@ -24,6 +25,7 @@ type region struct {
 	mem       []byte // whole pages
 	blockSize int
 	blocks    []block
+	listed    atomic.Bool // it is among the pool's idle extents
 
 	// These are guarded by the pool's mutex.
 	pins      []*pin

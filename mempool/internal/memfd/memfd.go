@@ -49,7 +49,9 @@ func (f *File) Grow(size int) (mem []byte, start int64, err error) {
 }
 
 // Discard gives the pages of mem back to the kernel. They then read as zeros.
-func Discard(mem []byte) error { return os.NewSyscallError("madvise", unix.Madvise(mem, unix.MADV_REMOVE)) }
+func Discard(mem []byte) error {
+	return os.NewSyscallError("madvise", unix.Madvise(mem, unix.MADV_REMOVE))
+}
 
 // Unmap undoes Grow's mapping.
 func Unmap(mem []byte) error { return os.NewSyscallError("munmap", unix.Munmap(mem)) }

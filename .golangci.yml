@@ -31,6 +31,11 @@ linters:
 
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # cgo writes "0 == 0" into the calls that it checks.
+      - {path: internal/verbs/, linters: [gocritic], text: dupSubExpr}
+      # Tests build odd input on purpose.
+      - {path: _test\.go, linters: [gocritic], text: appendAssign|mapKey}
 
   settings:
     nolintlint:

@@ -150,7 +150,7 @@ func (s *npyScanner) descr() (t dtype.Type, bigEndian bool) {
 	}
 	descr := s.str()
 	order, code := "=", descr
-	if descr != "" && strings.Contains("<>=|", descr[:1]) {
+	if strings.IndexAny(descr, "<>=|") == 0 {
 		order, code = descr[:1], descr[1:]
 	}
 	if code == "?" {

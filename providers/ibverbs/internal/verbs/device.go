@@ -142,7 +142,7 @@ type Region struct {
 // until the region is closed.
 func (d *Device) Register(mem []byte) (Region, error) {
 	const access = C.PN_IBV_ACCESS_LOCAL_WRITE | C.PN_IBV_ACCESS_REMOTE_WRITE
-	mr, errno := C.pn_reg_mr(d.pd, C.uintptr_t(address(mem)), C.size_t(len(mem)), access)
+	mr, errno := C.pn_reg_mr(d.pd, address(mem), C.size_t(len(mem)), access)
 	if mr == nil {
 		return Region{}, refused(errno)
 	}

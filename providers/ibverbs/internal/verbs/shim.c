@@ -97,8 +97,8 @@ const char *pn_wc_status_str(uint32_t status) { return ibv.wc_status_str(status)
 void *pn_alloc_pd(struct pn_ibv_context *context) { return ibv.alloc_pd(context); }
 int pn_dealloc_pd(void *pd) { return code(ibv.dealloc_pd(pd)); }
 
-struct pn_ibv_mr *pn_reg_mr(void *pd, uintptr_t addr, size_t length, int access) {
-	return ibv.reg_mr(pd, (void *)addr, length, access);
+struct pn_ibv_mr *pn_reg_mr(void *pd, uint64_t addr, size_t length, int access) {
+	return ibv.reg_mr(pd, (void *)(uintptr_t)addr, length, access);
 }
 
 int pn_dereg_mr(struct pn_ibv_mr *mr) { return code(ibv.dereg_mr(mr)); }

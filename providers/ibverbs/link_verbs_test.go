@@ -157,9 +157,10 @@ func TestVerbsClosingALinkEndsThePeersAccess(t *testing.T) {
 	a.data[0] = 1
 	_, err := from.WriteRemote(a.data[:8], local, addressOf(b.data), remote)
 	require.NoError(t, err)
-	err = brokenBy(t, from)
-	assert.ErrorIs(t, err, core.ErrPeerLost)
-	assert.ErrorContains(t, err, "the peer exited or closed the link")
+	// Soft-RoCE retries such a write without end. Later traffic shows that it has had its chance.
+	other, otherPeer := connect(t, a, b)
+	pass(t, other, otherPeer, 100_000)
+	assert.Zero(t, from.Written())
 	assert.Zero(t, b.data[0])
 }
 

@@ -22,6 +22,7 @@ const (
 
 	// ackTimeout is 4.096 µs << 17, about 0.5 s. Shorter recovers sooner from a
 	// lost packet, but all retries together must outlast a congested fabric.
+	// Soft-RoCE reads 7 retries as no limit, so there only the fabric finds a dead peer.
 	ackTimeout = 17
 	maxRetries = 7
 

@@ -18,16 +18,16 @@ const (
 	inputKey    = "the key's `NAME` for an .npy file (default \"tensor\"), or the one tensor to take from a .safetensors file"
 )
 
-func (p *program) serve() *cobra.Command {
+func (p program) serve() *cobra.Command {
 	var listen settings.Address
-	workers := number{value: new(1), least: 1, most: kv.MaxWorkers}
+	workers := settings.Number{Value: new(1), Least: 1, Most: kv.MaxWorkers}
 	cmd := &cobra.Command{
 		Use: "serve --listen ADDR [--workers N]", Args: files(0),
 		Short: "Run a scheduler and one server in one process",
 		Long:  "Runs a scheduler and one server until SIGTERM, and prints the address that they listen on.",
-		RunE: p.run(func(ctx context.Context, _ []string) error {
-			p.config.Listen = string(listen)
-			return service.Serve(ctx, p.config, *workers.value, p.out)
+		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			p.Config.Listen = string(listen)
+			return service.Serve(ctx, p.Config, *workers.Value, p.out())
 		}, "listen"),
 	}
 	cmd.Flags().Var(&listen, "listen", listenHelp)
@@ -35,16 +35,16 @@ func (p *program) serve() *cobra.Command {
 	return cmd
 }
 
-func (p *program) scheduler() *cobra.Command {
+func (p program) scheduler() *cobra.Command {
 	var listen settings.Address
-	workers, servers := number{least: 1, most: kv.MaxWorkers}, number{least: 1, most: kv.MaxServers}
+	workers, servers := settings.Number{Least: 1, Most: kv.MaxWorkers}, settings.Number{Least: 1, Most: kv.MaxServers}
 	cmd := &cobra.Command{
 		Use: "scheduler --listen ADDR --workers N --servers M", Args: files(0),
 		Short: "Run the scheduler, at which a job's processes meet",
 		Long:  "Runs a job's scheduler until SIGTERM, and prints the address that it listens on. No tensor passes through it.",
-		RunE: p.run(func(ctx context.Context, _ []string) error {
-			p.config.Listen = string(listen)
-			return service.Scheduler(ctx, p.config, *workers.value, *servers.value, p.out)
+		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			p.Config.Listen = string(listen)
+			return service.Scheduler(ctx, p.Config, *workers.Value, *servers.Value, p.out())
 		}, "listen", "workers", "servers"),
 	}
 	cmd.Flags().Var(&listen, "listen", listenHelp)
@@ -53,16 +53,16 @@ func (p *program) scheduler() *cobra.Command {
 	return cmd
 }
 
-func (p *program) server() *cobra.Command {
+func (p program) server() *cobra.Command {
 	var listen settings.Address
-	rank := number{most: kv.MaxServers - 1}
+	rank := settings.Number{Most: kv.MaxServers - 1}
 	cmd := &cobra.Command{
 		Use: "server --scheduler ADDR [--listen ADDR] [--rank R]", Args: files(0),
 		Short: "Run a server, which stores and sums tensors",
 		Long:  "Runs a server until SIGTERM. It prints its address when all of the job's servers have joined.",
-		RunE: p.run(func(ctx context.Context, _ []string) error {
-			p.config.Listen, p.config.Rank = string(listen), rank.value
-			return service.Server(ctx, p.config, p.out)
+		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			p.Config.Listen, p.Config.Rank = string(listen), rank.Value
+			return service.Server(ctx, p.Config, p.out())
 		}, "scheduler"),
 	}
 	cmd.Flags().Var(&listen, "listen", "the HOST:PORT to listen on (default: a free port on the route to the scheduler)")
@@ -70,9 +70,9 @@ func (p *program) server() *cobra.Command {
 	return cmd
 }
 
-func (p *program) pushPull() *cobra.Command {
+func (p program) pushPull() *cobra.Command {
 	var (
-		rank   = number{most: kv.MaxWorkers - 1}
+		rank   = settings.Number{Most: kv.MaxWorkers - 1}
 		key    keyName
 		mean   bool
 		output string
@@ -82,13 +82,13 @@ func (p *program) pushPull() *cobra.Command {
 		Short: "Be one worker in one round: give a file, and get every worker's sum",
 		Long: "Gives the tensors of FILE to a round, and writes their sums over all workers. Nothing is stored.\n" +
 			"Every worker must give the same keys, types and shapes, in any order.",
-		RunE: p.run(func(ctx context.Context, args []string) error {
+		RunE: p.Action(func(ctx context.Context, args []string) error {
 			reduction := kv.Sum
 			if mean {
 				reduction = kv.Mean
 			}
-			p.config.Rank = rank.value
-			return p.out.Print(client.PushPull(ctx, p.config, reduction, args[0], key.value, output))
+			p.Config.Rank = rank.Value
+			return p.out().Print(client.PushPull(ctx, p.Config, reduction, args[0], key.value, output))
 		}, "scheduler", "output"),
 	}
 	cmd.Flags().Var(&rank, "rank", "this worker's rank `R`, from 0, which is its place in the sum (default: the scheduler chooses)")
@@ -98,7 +98,7 @@ func (p *program) pushPull() *cobra.Command {
 	return cmd
 }
 
-func (p *program) push() *cobra.Command {
+func (p program) push() *cobra.Command {
 	var key keyName
 	var set bool
 	cmd := &cobra.Command{
@@ -106,12 +106,12 @@ func (p *program) push() *cobra.Command {
 		Short: "Add a file's tensors to what is stored",
 		Long: "Adds the tensors of FILE to the stored ones. A new key takes the pushed value.\n" +
 			"If any tensor differs from its stored key in type or shape, nothing is pushed.",
-		RunE: p.run(func(ctx context.Context, args []string) error {
+		RunE: p.Action(func(ctx context.Context, args []string) error {
 			mode := kv.Add
 			if set {
 				mode = kv.Set
 			}
-			return p.out.Print(client.Push(ctx, p.config, mode, args[0], key.value))
+			return p.out().Print(client.Push(ctx, p.Config, mode, args[0], key.value))
 		}, "scheduler"),
 	}
 	cmd.Flags().Var(&key, "key", inputKey)
@@ -119,14 +119,14 @@ func (p *program) push() *cobra.Command {
 	return cmd
 }
 
-func (p *program) pull() *cobra.Command {
+func (p program) pull() *cobra.Command {
 	var key keyName
 	var output string
 	cmd := &cobra.Command{
 		Use: "pull --scheduler ADDR [--key NAME] -o FILE", Args: files(0),
 		Short: "Write stored tensors to a file",
-		RunE: p.run(func(ctx context.Context, _ []string) error {
-			return p.out.Print(client.Pull(ctx, p.config, key.value, output))
+		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			return p.out().Print(client.Pull(ctx, p.Config, key.value, output))
 		}, "scheduler", "output"),
 	}
 	cmd.Flags().Var(&key, "key", "the `NAME` of the one key to pull (default: every key)")
@@ -134,13 +134,13 @@ func (p *program) pull() *cobra.Command {
 	return cmd
 }
 
-func (p *program) status() *cobra.Command {
+func (p program) status() *cobra.Command {
 	return &cobra.Command{
 		Use: "status --scheduler ADDR", Args: files(0),
 		Short: "Show a job's workers and servers, and what each server holds",
-		RunE: p.run(func(ctx context.Context, _ []string) error {
-			status, err := client.Status(ctx, p.config)
-			if err = p.out.Print(status, err); err != nil {
+		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			status, err := client.Status(ctx, p.Config)
+			if err = p.out().Print(status, err); err != nil {
 				return err
 			}
 			return status.Err()

@@ -103,6 +103,36 @@ func TestLostScheduler(t *testing.T) {
 	}
 }
 
+// The visitor is stopped while it holds the key, and with parts on their way.
+func TestResumedVisitorCorruptsNothing(t *testing.T) {
+	onEachProvider(t, func(j *job, _ string) {
+		j.impatient().up(1, 1)
+		j.sparse("large.npy", 2<<30)
+		j.write("in.npy", ramp("tensor", 1<<20, 1))
+		visitor := j.start("push --key large large.npy")
+		visitor.underWay()
+		visitor.signal(syscall.SIGSTOP)
+		j.start("push in.npy").succeeds()
+		j.services[0].logs("a client was lost")
+		j.start("push in.npy").succeeds()
+		visitor.signal(syscall.SIGCONT)
+		visitor.fails("cut short")
+		j.start("pull --key tensor -o stored.npy").succeeds()
+		j.holds("stored.npy", ramp("tensor", 1<<20, 2))
+		j.down()
+	})
+}
+
+func TestStatusNamesAServerThatDoesNotAnswer(t *testing.T) {
+	j := local.newJob(t).up(1, 2)
+	j.services[1].addr()
+	j.services[2].addr()
+	j.services[2].signal(syscall.SIGSTOP)
+	p := j.start("status --peer-timeout %v", peerTimeout)
+	p.fails("server 1 did not report")
+	assert.Regexp(t, `\n0 +serving .*\n1 +unreachable `, p.stdout.String())
+}
+
 func TestOutputIsWholeOrUntouched(t *testing.T) {
 	for _, s := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGKILL} {
 		t.Run(s.String(), func(t *testing.T) {

@@ -3,8 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"strconv"
-	"strings"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -24,31 +22,6 @@ func files(n int) cobra.PositionalArgs {
 		return nil
 	}
 }
-
-// A number is a flag's value within bounds. It is always decimal, unlike pflag's,
-// because launchers pad ranks with zeros.
-type number struct {
-	value       *int // nil if it has none
-	least, most int
-}
-
-func (n *number) Set(text string) error {
-	value, err := strconv.Atoi(strings.TrimSpace(text))
-	if err != nil || value < n.least || value > n.most {
-		return fmt.Errorf("write a whole number from %d to %d", n.least, n.most)
-	}
-	n.value = &value
-	return nil
-}
-
-func (n *number) String() string {
-	if n.value == nil {
-		return ""
-	}
-	return strconv.Itoa(*n.value)
-}
-
-func (*number) Type() string { return "N" }
 
 // A keyName is the value of --key. It is nil without the flag, because a key may be empty.
 type keyName struct{ value *string }

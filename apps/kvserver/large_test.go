@@ -45,7 +45,7 @@ func tensorOver2GiB(j *job, provider string, store bool) {
 	streams := func(p *process) {
 		assert.Contains(j.t, p.succeeds(), fmt.Sprintf(`"bytes":%d,"providers":[%q]`, int64(size), provider))
 		// The figure includes what the test binary held when it started the process.
-		assert.Less(j.t, int64(p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)<<10, int64(size/4), "resident memory")
+		assert.Less(j.t, p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss<<10, int64(size/4), "resident memory")
 	}
 
 	j.up(2, 2)

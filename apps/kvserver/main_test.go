@@ -1,7 +1,7 @@
 package main
 
 import (
-	"fmt"
+	"log"
 	"os"
 	"path/filepath"
 	"testing"
@@ -16,19 +16,20 @@ func TestMain(m *testing.M) {
 	if filepath.Base(os.Args[0]) == "kvserver" {
 		main()
 	}
-	if binDir == "" {
-		self, err := os.Executable()
-		if err == nil {
-			binDir, err = os.MkdirTemp("", "kvserver-test")
-		}
-		if err == nil {
-			defer func() { _ = os.RemoveAll(binDir) }()
-			err = os.Symlink(self, filepath.Join(binDir, "kvserver"))
-		}
-		if err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(1)
-		}
+	if binDir != "" {
+		m.Run()
+		return
 	}
+	self, err := os.Executable()
+	if err == nil {
+		binDir, err = os.MkdirTemp("", "kvserver-test")
+	}
+	if err == nil {
+		err = os.Symlink(self, filepath.Join(binDir, "kvserver"))
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer func() { _ = os.RemoveAll(binDir) }()
 	m.Run()
 }

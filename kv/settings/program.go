@@ -27,7 +27,7 @@ type Program struct {
 	JSON   bool
 
 	root   *cobra.Command
-	common *Settings
+	common *common
 	parsed bool // the command line was understood
 }
 
@@ -38,7 +38,7 @@ func NewProgram(root *cobra.Command, providers []core.Provider) *Program {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = info.Main.Version
 	}
-	return &Program{root: root, common: Add(root.PersistentFlags(), providers)}
+	return &Program{root: root, common: addFlags(root.PersistentFlags(), providers)}
 }
 
 // Main runs the command that the arguments name, and returns the exit status.
@@ -54,7 +54,7 @@ func (p *Program) Main(commands ...*cobra.Command) int {
 	p.root.RunE = func(*cobra.Command, []string) error {
 		return fmt.Errorf("name a command: %s", strings.Join(names, ", "))
 	}
-	return Run(p.root.Name(), func(ctx context.Context) error {
+	return run(p.root.Name(), func(ctx context.Context) error {
 		cmd, err := p.root.ExecuteContextC(ctx)
 		if err != nil && !p.parsed {
 			return seeHelp(cmd, err)
@@ -76,7 +76,7 @@ func (p *Program) Action(body func(ctx context.Context, args []string) error, re
 		for _, other := range p.root.Commands() {
 			others = append(others, other.Flags())
 		}
-		if p.Config, err = p.common.Resolve(cmd.Flags(), others...); err != nil {
+		if p.Config, err = p.common.resolve(cmd.Flags(), others...); err != nil {
 			return err
 		}
 		p.JSON = p.common.JSON

@@ -17,7 +17,7 @@ type usageError struct{ error }
 
 func (e usageError) Unwrap() error { return e.error }
 
-// Usage marks err as wrong usage, for which [Run] gives exit status 2. It returns nil for nil.
+// Usage marks err as wrong usage, for which [Program.Main] gives exit status 2. It returns nil for nil.
 func Usage(err error) error {
 	if err == nil {
 		return nil
@@ -25,10 +25,10 @@ func Usage(err error) error {
 	return usageError{err}
 }
 
-// Run calls a program's body, prints its error to stderr, and returns the exit
+// run calls a program's body, prints its error to stderr, and returns the exit
 // status: 0, 1 for a failure, or 2 for a [Usage] error. SIGINT or SIGTERM ends the
 // context, and a second such signal ends the process.
-func Run(program string, body func(context.Context) error) int {
+func run(program string, body func(context.Context) error) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop)

@@ -19,9 +19,9 @@ import (
 	"github.com/pinion-ps/pinion/kv"
 )
 
-// Settings holds the values of the common flags.
-type Settings struct {
-	// JSON says that results are to be printed as JSON. It is valid after Resolve.
+// common holds the values of the common flags.
+type common struct {
+	// JSON says that results are to be printed as JSON. It is valid after resolve.
 	JSON bool
 
 	config                kv.Config
@@ -30,9 +30,9 @@ type Settings struct {
 	level                 logLevel
 }
 
-// Add adds the common flags to flags. --provider chooses among providers, and keeps their order.
-func Add(flags *pflag.FlagSet, providers []core.Provider) *Settings {
-	s := &Settings{providers: providerList{known: providers}}
+// addFlags adds the common flags to flags. --provider chooses among providers, and keeps their order.
+func addFlags(flags *pflag.FlagSet, providers []core.Provider) *common {
+	s := &common{providers: providerList{known: providers}}
 	c := &s.config
 	c.JoinTimeout, c.PeerTimeout = kv.DefaultJoinTimeout, fabric.DefaultPeerTimeout
 	flags.Var((*Address)(&c.Scheduler), "scheduler", "the scheduler's HOST:PORT")
@@ -52,13 +52,13 @@ func Add(flags *pflag.FlagSet, providers []core.Provider) *Settings {
 	return s
 }
 
-// Resolve completes a command's parsed flags, which include the common ones, from
+// resolve completes a command's parsed flags, which include the common ones, from
 // the variables and the file. It returns what the common ones say, with a logger that
 // writes to stderr. Unless a file is named, the token is left for package kv to find.
 //
 // others are the flags of the program's other commands. The file may set them too,
 // so that one file serves a whole job. A bad value is a [Usage] error.
-func (s *Settings) Resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.Config, error) {
+func (s *common) resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.Config, error) {
 	if err := readVariables(flags); err != nil {
 		return kv.Config{}, Usage(err)
 	}

@@ -23,12 +23,12 @@ type named string
 func (n named) Name() string                       { return string(n) }
 func (named) Open(core.Env) (core.Endpoint, error) { return nil, core.ErrUnavailable }
 
-func newFlags() (*pflag.FlagSet, *Settings) {
+func newFlags() (*pflag.FlagSet, *common) {
 	flags := pflag.NewFlagSet("test", pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.Int("rank", -1, "")
 	flags.Bool("help", false, "")
-	return flags, Add(flags, []core.Provider{named("fast"), named("middling"), named("slow")})
+	return flags, addFlags(flags, []core.Provider{named("fast"), named("middling"), named("slow")})
 }
 
 // isolate hides the user's variables and token, and moves to an empty folder.
@@ -55,7 +55,7 @@ func resolve(args ...string) (kv.Config, error) {
 	}
 	other := pflag.NewFlagSet("other", pflag.ContinueOnError)
 	other.Int("workers", 1, "")
-	return s.Resolve(flags, other)
+	return s.resolve(flags, other)
 }
 
 func mustResolve(t *testing.T, args ...string) kv.Config {
@@ -109,7 +109,7 @@ func TestCommandsOwnFlagsAreVariables(t *testing.T) {
 	t.Setenv("PINION_JSON", "yes")
 	t.Setenv("PINION_HELP", "see the manual")
 	flags, s := newFlags()
-	_, err := s.Resolve(flags)
+	_, err := s.resolve(flags)
 	require.NoError(t, err)
 	assert.Equal(t, "3", flags.Lookup("rank").Value.String())
 	assert.True(t, flags.Changed("rank"))

@@ -32,8 +32,9 @@ type Report struct {
 }
 
 func (r *Report) String() string {
-	line := fmt.Sprintf("%s %s, %s, over %s in %.3f s: %.2f GB/s, %s pinned",
-		r.verb, countKeys(r.Keys), size(r.Bytes), strings.Join(r.Providers, " and "), r.Seconds, r.GBPerS, size(r.PinnedPeak))
+	line := fmt.Sprintf("%s %s, %s, over %s in %.3f s: %s/s, %s pinned",
+		r.verb, countKeys(r.Keys), size(r.Bytes), strings.Join(r.Providers, " and "), r.Seconds,
+		humanize.Bytes(uint64(r.GBPerS*1e9)), size(r.PinnedPeak))
 	if r.Rank != nil {
 		return fmt.Sprintf("worker %d of %d %s", *r.Rank, r.Workers, line)
 	}

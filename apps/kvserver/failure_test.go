@@ -12,13 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const (
-	peerTimeout = 2 * time.Second
-
-	// exitTime is allowed on top of the peer timeout, for a process to say goodbye
-	// and exit on a busy machine. The sum is far below the default timeout.
-	exitTime = 4 * time.Second
-)
+const peerTimeout = 2 * time.Second
 
 func (j *job) impatient() *job {
 	j.env = append(j.env, fmt.Sprint("PINION_PEER_TIMEOUT=", peerTimeout))
@@ -42,7 +36,7 @@ func strike(victim *process, s syscall.Signal, name string, others ...*process) 
 	for _, p := range others {
 		p.fails(name)
 	}
-	assert.Less(victim.job.t, time.Since(start), peerTimeout+exitTime)
+	assert.Less(victim.job.t, time.Since(start), peerTimeout+victim.job.exitTime)
 }
 
 func onKillAndStop(t *testing.T, test func(j *job, s syscall.Signal)) {

@@ -22,10 +22,14 @@ import (
 type machine struct {
 	host     string
 	patience time.Duration // how long anything may take before it counts as hung
+
+	// exitTime is allowed on top of the peer timeout, for a process to say goodbye
+	// and exit when the machine is busy. The sum stays below the default timeout.
+	exitTime time.Duration
 }
 
 var (
-	local          = machine{"127.0.0.1", 90 * time.Second}
+	local          = machine{"127.0.0.1", 90 * time.Second, 4 * time.Second}
 	localProviders = []string{"shm", "tcp"}
 )
 

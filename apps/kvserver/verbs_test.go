@@ -16,7 +16,7 @@ func verbsJob(t *testing.T, env ...string) *job {
 	if _, err := os.Stat("/sys/class/net/rdma0"); err != nil {
 		t.Skip("this test runs in the Soft-RoCE guest: see tools/softroce-vm")
 	}
-	return machine{"192.0.2.1", 3 * time.Minute}.newJob(t, env...)
+	return machine{"192.0.2.1", 3 * time.Minute, 15 * time.Second}.newJob(t, env...)
 }
 
 const onlyVerbs = "PINION_PROVIDER=ibverbs"

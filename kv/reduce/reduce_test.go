@@ -216,10 +216,8 @@ func TestTensorsLongerThanOneCall(t *testing.T) {
 // Sums of over 32 MiB take another loop on x86. Repeated inputs make them cheap.
 func TestSumsLargerThanTheCache(t *testing.T) {
 	const period, repeats, count = 521, 16, 2049
-	eachKernel(t, summable, func(t *testing.T, k kernel, dt dtype.Type) {
-		if k == plain {
-			t.Skip("plain Go has one loop for every size")
-		}
+	vector := slices.DeleteFunc(supported(), func(k kernel) bool { return k == plain })
+	eachOf(t, vector, summable, func(t *testing.T, k kernel, dt dtype.Type) {
 		r := rand.New(rand.NewPCG(5, 0))
 		srcs := append(randomInputs(r, dt, 3, period), slices.Repeat([][]byte{make([]byte, period*width(dt))}, count-3)...)
 		long := slices.Repeat([][]byte{make([]byte, repeats*period*width(dt))}, count)

@@ -29,7 +29,11 @@ func TestMain(m *testing.M) {
 
 // eachKernel runs a test for each type on each kernel that the processor supports.
 func eachKernel(t *testing.T, types []dtype.Type, test func(*testing.T, kernel, dtype.Type)) {
-	for _, k := range supported() {
+	eachOf(t, supported(), types, test)
+}
+
+func eachOf(t *testing.T, kernels []kernel, types []dtype.Type, test func(*testing.T, kernel, dtype.Type)) {
+	for _, k := range kernels {
 		for _, dt := range types {
 			t.Run(k.String()+"/"+dt.String(), func(t *testing.T) { test(t, k, dt) })
 		}

@@ -2,7 +2,7 @@ version: "2"
 
 run:
   build-tags: [verbs, long]
-  allow-serial-runners: true
+  allow-parallel-runners: true # The lock is one file for all users of a machine.
 
 issues:
   max-issues-per-linter: 0

@@ -153,7 +153,7 @@ func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 func (p *Pool) errLimit(n int) error {
 	return core.Errorf(core.ErrPoolLimit, "allocate %s: the pool holds %s, and its limit is %s",
 		size(int64(n)), size(p.bytes[slabTier]+p.bytes[extentTier]), size(p.limit)).
-		Fix("free buffers that are no longer needed, or raise --pool-limit")
+		Fix("raise --pool-limit, or keep fewer tensors in this process")
 }
 
 func size(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }

@@ -15,7 +15,34 @@ TEXT ·sumFloat32AVX512(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	CMPQ R8, $const_keep
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Z0
+	VADDPS 0(R10)(AX*1), Z0, Z0
+	VMOVUPS Z0, 0(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Z1
+	VADDPS 64(R10)(AX*1), Z1, Z1
+	VMOVUPS Z1, 64(DI)(AX*1)
+	VMOVUPS 128(R9)(AX*1), Z2
+	VADDPS 128(R10)(AX*1), Z2, Z2
+	VMOVUPS Z2, 128(DI)(AX*1)
+	VMOVUPS 192(R9)(AX*1), Z3
+	VADDPS 192(R10)(AX*1), Z3, Z3
+	VMOVUPS Z3, 192(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 256(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -211,7 +238,34 @@ TEXT ·sumFloat64AVX512(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	CMPQ R8, $const_keep
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Z0
+	VADDPD 0(R10)(AX*1), Z0, Z0
+	VMOVUPS Z0, 0(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Z1
+	VADDPD 64(R10)(AX*1), Z1, Z1
+	VMOVUPS Z1, 64(DI)(AX*1)
+	VMOVUPS 128(R9)(AX*1), Z2
+	VADDPD 128(R10)(AX*1), Z2, Z2
+	VMOVUPS Z2, 128(DI)(AX*1)
+	VMOVUPS 192(R9)(AX*1), Z3
+	VADDPD 192(R10)(AX*1), Z3, Z3
+	VMOVUPS Z3, 192(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 256(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -407,7 +461,8 @@ TEXT ·sumFloat16AVX512(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -670,7 +725,8 @@ TEXT ·sumBFloat16AVX512(SB), NOSPLIT, $0-81
 	VMOVD CX, X13
 	VPBROADCASTD X13, Z13
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1024,7 +1080,32 @@ TEXT ·sumInt32AVX512(SB), NOSPLIT, $0-81
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Z0
+	VPADDD 0(R10)(AX*1), Z0, Z0
+	VMOVUPS Z0, 0(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Z1
+	VPADDD 64(R10)(AX*1), Z1, Z1
+	VMOVUPS Z1, 64(DI)(AX*1)
+	VMOVUPS 128(R9)(AX*1), Z2
+	VPADDD 128(R10)(AX*1), Z2, Z2
+	VMOVUPS Z2, 128(DI)(AX*1)
+	VMOVUPS 192(R9)(AX*1), Z3
+	VPADDD 192(R10)(AX*1), Z3, Z3
+	VMOVUPS Z3, 192(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 256(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1166,7 +1247,32 @@ TEXT ·sumInt64AVX512(SB), NOSPLIT, $0-81
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Z0
+	VPADDQ 0(R10)(AX*1), Z0, Z0
+	VMOVUPS Z0, 0(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Z1
+	VPADDQ 64(R10)(AX*1), Z1, Z1
+	VMOVUPS Z1, 64(DI)(AX*1)
+	VMOVUPS 128(R9)(AX*1), Z2
+	VPADDQ 128(R10)(AX*1), Z2, Z2
+	VMOVUPS Z2, 128(DI)(AX*1)
+	VMOVUPS 192(R9)(AX*1), Z3
+	VPADDQ 192(R10)(AX*1), Z3, Z3
+	VMOVUPS Z3, 192(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 256(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1310,7 +1416,34 @@ TEXT ·sumFloat32AVX2(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	CMPQ R8, $const_keep
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Y0
+	VADDPS 0(R10)(AX*1), Y0, Y0
+	VMOVUPS Y0, 0(DI)(AX*1)
+	VMOVUPS 32(R9)(AX*1), Y1
+	VADDPS 32(R10)(AX*1), Y1, Y1
+	VMOVUPS Y1, 32(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Y2
+	VADDPS 64(R10)(AX*1), Y2, Y2
+	VMOVUPS Y2, 64(DI)(AX*1)
+	VMOVUPS 96(R9)(AX*1), Y3
+	VADDPS 96(R10)(AX*1), Y3, Y3
+	VMOVUPS Y3, 96(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 128(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1526,7 +1659,34 @@ TEXT ·sumFloat64AVX2(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	CMPQ R8, $const_keep
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Y0
+	VADDPD 0(R10)(AX*1), Y0, Y0
+	VMOVUPS Y0, 0(DI)(AX*1)
+	VMOVUPS 32(R9)(AX*1), Y1
+	VADDPD 32(R10)(AX*1), Y1, Y1
+	VMOVUPS Y1, 32(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Y2
+	VADDPD 64(R10)(AX*1), Y2, Y2
+	VMOVUPS Y2, 64(DI)(AX*1)
+	VMOVUPS 96(R9)(AX*1), Y3
+	VADDPD 96(R10)(AX*1), Y3, Y3
+	VMOVUPS Y3, 96(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 128(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1742,7 +1902,8 @@ TEXT ·sumFloat16AVX2(SB), NOSPLIT, $0-81
 	MOVQ by_mode+64(FP), R8
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -1999,7 +2160,8 @@ TEXT ·sumBFloat16AVX2(SB), NOSPLIT, $0-81
 	VMOVD CX, X13
 	VPBROADCASTD X13, Y13
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -2347,7 +2509,32 @@ TEXT ·sumInt32AVX2(SB), NOSPLIT, $0-81
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Y0
+	VPADDD 0(R10)(AX*1), Y0, Y0
+	VMOVUPS Y0, 0(DI)(AX*1)
+	VMOVUPS 32(R9)(AX*1), Y1
+	VPADDD 32(R10)(AX*1), Y1, Y1
+	VMOVUPS Y1, 32(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Y2
+	VPADDD 64(R10)(AX*1), Y2, Y2
+	VMOVUPS Y2, 64(DI)(AX*1)
+	VMOVUPS 96(R9)(AX*1), Y3
+	VPADDD 96(R10)(AX*1), Y3, Y3
+	VMOVUPS Y3, 96(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 128(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:
@@ -2501,7 +2688,32 @@ TEXT ·sumInt64AVX2(SB), NOSPLIT, $0-81
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
 	CMPB prefetch+80(FP), $0
-	JEQ wideTest
+	JNE streamTest
+	CMPQ srcs_len+32(FP), $2
+	JNE wideTest
+	MOVQ (SI), R9
+	MOVQ 24(SI), R10
+	JMP pairTest
+	PCALIGN $32
+pair:
+	VMOVUPS 0(R9)(AX*1), Y0
+	VPADDQ 0(R10)(AX*1), Y0, Y0
+	VMOVUPS Y0, 0(DI)(AX*1)
+	VMOVUPS 32(R9)(AX*1), Y1
+	VPADDQ 32(R10)(AX*1), Y1, Y1
+	VMOVUPS Y1, 32(DI)(AX*1)
+	VMOVUPS 64(R9)(AX*1), Y2
+	VPADDQ 64(R10)(AX*1), Y2, Y2
+	VMOVUPS Y2, 64(DI)(AX*1)
+	VMOVUPS 96(R9)(AX*1), Y3
+	VPADDQ 96(R10)(AX*1), Y3, Y3
+	VMOVUPS Y3, 96(DI)(AX*1)
+	MOVQ R11, AX
+pairTest:
+	LEAQ 128(AX), R11
+	CMPQ R11, DX
+	JLE pair
+	JMP wideTest
 	JMP streamTest
 	PCALIGN $32
 stream:

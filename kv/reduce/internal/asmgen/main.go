@@ -4,7 +4,7 @@
 // Every kernel is three loops with one body: over several vectors, over one
 // vector, and over one element in a vector's lowest lane. They differ only in how
 // they load and store, so an element gets the same bits from each, NaNs included.
-// On x86 a sum has a fourth loop, which prefetches.
+// On x86 a sum also has a loop that prefetches, and one for two inputs.
 package main
 
 import (

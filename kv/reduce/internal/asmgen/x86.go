@@ -19,6 +19,9 @@ const (
 	// prefetchDistance covers the latency of memory. A longer one gains nothing, and
 	// holds more of the cache for each input.
 	prefetchDistance = 2048
+
+	// pairVectors is the step of the loop for two inputs. From 2 to 8 it makes no difference.
+	pairVectors = 4
 )
 
 // Vector registers, after the accumulators.
@@ -61,18 +64,22 @@ func (x x86) and() string { return x.pick("VPANDD", "VPAND") }
 // loops writes a kernel's loops and its return.
 func (x x86) loops(steps []step, body func(step)) {
 	for _, s := range steps {
-		x.op("JMP %sTest", s.label)
-		x.op("PCALIGN $32")
-		x.line("%s:", s.label)
-		body(s)
-		x.op("MOVQ R11, AX")
-		x.line("%sTest:", s.label)
-		x.op("LEAQ %d(AX), R11", s.bytes)
-		x.op("CMPQ R11, DX")
-		x.op("JLE %s", s.label)
+		x.loop(s, body)
 	}
 	x.op("VZEROUPPER")
 	x.op("RET")
+}
+
+func (x x86) loop(s step, body func(step)) {
+	x.op("JMP %sTest", s.label)
+	x.op("PCALIGN $32")
+	x.line("%s:", s.label)
+	body(s)
+	x.op("MOVQ R11, AX")
+	x.line("%sTest:", s.label)
+	x.op("LEAQ %d(AX), R11", s.bytes)
+	x.op("CMPQ R11, DX")
+	x.op("JLE %s", s.label)
 }
 
 // operand names vector i at base, for an instruction that reads memory or a register.
@@ -135,7 +142,11 @@ func (x x86) sum(e element) {
 	stream := step{label: "stream", vectors: min(unroll, streamBytes/vector), prefetch: true}
 	stream.bytes = stream.vectors * vector
 	x.op("CMPB prefetch+80(FP), $0")
-	x.op("JEQ wideTest")
+	x.op("JNE streamTest")
+	if e != f16 && e != bf16 {
+		x.pair(e)
+	}
+	x.op("JMP wideTest")
 	x.loops(append([]step{stream}, steps(e, vector, unroll)...), func(s step) {
 		x.op("MOVQ (SI), R10")
 		x.read(e, s, true)
@@ -157,6 +168,29 @@ func (x x86) sum(e element) {
 	})
 }
 
+// pair sums two inputs with their addresses in registers, and leaves the tail and any
+// other sum to the next loops. In the first-level cache, walking the list costs a quarter.
+func (x x86) pair(e element) {
+	x.op("CMPQ srcs_len+32(FP), $2")
+	x.op("JNE wideTest")
+	if e.float {
+		x.op("CMPQ R8, $const_keep")
+		x.op("JNE wideTest")
+	}
+	x.op("MOVQ (SI), R9")
+	x.op("MOVQ 24(SI), R10")
+	s := step{label: "pair", vectors: pairVectors, bytes: pairVectors * x.vector()}
+	x.loop(s, func(s step) {
+		for i := range s.vectors {
+			x.op("VMOVUPS %d(R9)(AX*1), %s", i*x.vector(), x.reg(i))
+			x.op("%s %d(R10)(AX*1), %s, %[3]s", adds[e], i*x.vector(), x.reg(i))
+			x.op("VMOVUPS %s, %d(DI)(AX*1)", x.reg(i), i*x.vector())
+		}
+	})
+}
+
+var adds = map[element]string{f32: "VADDPS", f64: "VADDPD", i32: "VPADDD", i64: "VPADDQ"}
+
 // prefetch asks for the lines that a later step will need from R10. It stops at the
 // second-level cache: on Zen 4, going on to the first is slower than no prefetch.
 func (x x86) prefetch(s step) {
@@ -168,7 +202,6 @@ func (x x86) prefetch(s step) {
 // read adds the input at R10 to the accumulators. The first input sets them, since
 // a sum that started from +0 could not give -0.
 func (x x86) read(e element, s step, first bool) {
-	add := map[element]string{f32: "VADDPS", f64: "VADDPD", i32: "VPADDD", i64: "VPADDQ"}[e]
 	convert := func(instruction string, n, temp int) {
 		if first {
 			x.op("%s, %s", instruction, x.reg(n))
@@ -192,7 +225,7 @@ func (x x86) read(e element, s step, first bool) {
 		case first:
 			x.op("VMOVUPS %s, %s", x.operand(s, "R10", i, x.reg), x.reg(i))
 		default:
-			x.op("%s %s, %s, %[3]s", add, x.operand(s, "R10", i, x.reg), x.reg(i))
+			x.op("%s %s, %s, %[3]s", adds[e], x.operand(s, "R10", i, x.reg), x.reg(i))
 		}
 	}
 }

@@ -74,8 +74,13 @@ func (b *block) Release() {
 }
 
 func (b *block) recycle() {
-	r := b.region
-	if p := r.pool; p.closed.Load() || !r.listed.Load() && (r.tier != slabTier || !p.pushCached(r.class, b)) {
+	r, p := b.region, b.region.pool
+	findable := r.listed.Load()
+	if r.tier == slabTier {
+		findable = p.pushCached(procPin(), r.class, b)
+		procUnpin()
+	}
+	if !findable || p.closed.Load() {
 		p.recycle(b)
 	}
 }

@@ -25,27 +25,27 @@ func procPin() int
 //go:linkname procUnpin runtime.procUnpin
 func procUnpin()
 
+// Callers pin and unpin, which leaves these small enough to inline.
+
 //go:norace
-func (p *Pool) popCached(class int) (b *block) {
-	if id := procPin(); id < len(p.caches) {
-		if c := &p.caches[id][class]; c.count > 0 {
+func (p *Pool) popCached(processor, class int) *block {
+	if processor < len(p.caches) {
+		if c := &p.caches[processor][class]; c.count > 0 {
 			c.count--
-			b = c.blocks[c.count]
+			return c.blocks[c.count]
 		}
 	}
-	procUnpin()
-	return b
+	return nil
 }
 
 //go:norace
-func (p *Pool) pushCached(class int, b *block) (ok bool) {
-	if id := procPin(); id < len(p.caches) {
-		if c := &p.caches[id][class]; c.count < cacheDepth {
+func (p *Pool) pushCached(processor, class int, b *block) bool {
+	if processor < len(p.caches) {
+		if c := &p.caches[processor][class]; c.count < cacheDepth {
 			c.blocks[c.count] = b
 			c.count++
-			ok = true
+			return true
 		}
 	}
-	procUnpin()
-	return ok
+	return false
 }

@@ -108,8 +108,12 @@ func New(cfg Config) (*Pool, error) {
 // limit the error matches [core.ErrPoolLimit].
 func (p *Pool) Alloc(n int) (core.Buffer, error) {
 	if uint(n-1) < maxClassSize && !p.closed.Load() {
-		class := classOf(n)
-		for b := p.popCached(class); b != nil; b = p.popCached(class) {
+		for class := classOf(n); ; {
+			b := p.popCached(procPin(), class)
+			procUnpin()
+			if b == nil {
+				break
+			}
 			if generation, ok := b.claim(); ok {
 				return core.NewBuffer(b, generation, n), nil
 			}

@@ -1,6 +1,9 @@
 package fabric
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 // A Signal wakes the goroutine that waits for it in [Node.Wait]. Several fires
 // before a wait count as one, so waiters test their own condition in a loop.
@@ -10,6 +13,9 @@ type Signal struct {
 	wake   chan struct{}
 	driver *driver // whose count of parked waiters includes this one
 }
+
+// wakeChannels are borrowed for one sleep, so that a signal's first sleep allocates nothing.
+var wakeChannels = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
 
 const (
 	signalIdle = iota

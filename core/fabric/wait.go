@@ -121,10 +121,10 @@ func (d *driver) takeOver(s *Signal) bool {
 }
 
 func (d *driver) park(ctx context.Context, s *Signal) error {
-	if s.wake == nil {
-		s.wake = make(chan struct{}, 1)
-	}
-	s.driver = d
+	// Every return leaves the channel empty, with no Fire about to use it.
+	wake := wakeChannels.Get().(chan struct{})
+	defer wakeChannels.Put(wake)
+	s.wake, s.driver = wake, d
 	d.parked.Add(1)
 	parked := s.state.CompareAndSwap(signalIdle, signalParked)
 	// Pairs with the test of parked in wait: one of the two sees the other.
@@ -138,7 +138,7 @@ func (d *driver) park(ctx context.Context, s *Signal) error {
 	}
 	var err error
 	select {
-	case <-s.wake:
+	case <-wake:
 		s.take()
 		return nil
 	case <-ctx.Done():
@@ -150,7 +150,7 @@ func (d *driver) park(ctx context.Context, s *Signal) error {
 		d.parked.Add(-1)
 		return err
 	}
-	<-s.wake
+	<-wake
 	s.take()
 	return nil
 }

@@ -1,7 +1,7 @@
 # Each target runs a script in tools/, whose opening comment says more.
 # The tests install what they lack. With CI=true, a skipped test fails.
 
-.PHONY: build demo test lint test-race test-allocs test-nocgo test-arm64 test-verbs test-long fuzz clean
+.PHONY: build demo test lint test-race test-allocs test-nocgo test-arm64 test-verbs test-long fuzz compare clean
 
 # Go uses every core by itself, and tests that wait on a peer should not compete for them.
 .NOTPARALLEL:
@@ -37,6 +37,10 @@ test-long:
 
 fuzz:
 	tools/fuzz
+
+compare: build
+	@tools/setup compare
+	@tools/compare/run
 
 clean:
 	rm -rf bin dist .cache

@@ -44,14 +44,14 @@ func environment(dir string) []string {
 // A job is a folder, and the processes that run in it.
 type job struct {
 	machine
-	t        *testing.T
+	t        testing.TB
 	dir      string
 	env      []string
 	addr     string
 	services []*process // the scheduler, then the servers by rank
 }
 
-func (m machine) newJob(t *testing.T, env ...string) *job {
+func (m machine) newJob(t testing.TB, env ...string) *job {
 	dir := t.TempDir()
 	return &job{machine: m, t: t, dir: dir, env: append(environment(dir), env...)}
 }
@@ -134,7 +134,7 @@ func (j *job) until(what string, done func() bool) {
 }
 
 // vacantAddr is on a loopback address that the other tests neither listen on nor dial from.
-func vacantAddr(t *testing.T) string {
+func vacantAddr(t testing.TB) string {
 	l, err := net.Listen("tcp", "127.0.0.2:0")
 	require.NoError(t, err)
 	require.NoError(t, l.Close())

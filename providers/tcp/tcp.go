@@ -7,6 +7,8 @@ package tcp
 import (
 	"context"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/socket"
 )
@@ -25,9 +27,15 @@ type endpoint struct{}
 func (endpoint) Close() error { return nil }
 
 func (endpoint) Connect(_ context.Context, m core.Meeting) (core.Link, error) {
+	local, remote := m.Addrs()
 	fd, err := m.Hijack()
 	if err != nil {
 		return nil, err
+	}
+	if local.Addr() == remote.Addr() || remote.Addr().IsLoopback() {
+		// Within a host there is no network to congest, and a default that paces, such as
+		// BBR, slows a round by a third. Any user may choose Reno; a refusal costs only speed.
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
 	}
 	return socket.NewLink(fd), nil
 }

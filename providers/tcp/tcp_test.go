@@ -1,0 +1,52 @@
+package tcp_test
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/tcp"
+)
+
+// A meeting claims two addresses for a socket that is never connected.
+type meeting struct {
+	core.Meeting
+	local, remote string
+	fd            int
+}
+
+func (m meeting) Addrs() (local, remote netip.AddrPort) {
+	return netip.MustParseAddrPort(m.local), netip.MustParseAddrPort(m.remote)
+}
+
+func (m meeting) Hijack() (int, error) { return m.fd, nil }
+
+func TestCongestionControlChangesOnlyWithinAHost(t *testing.T) {
+	endpoint, err := tcp.New().Open(core.Env{})
+	require.NoError(t, err)
+	algorithm := func(fd int) string {
+		name, err := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+		require.NoError(t, err)
+		return name
+	}
+	for m, within := range map[meeting]bool{
+		{local: "127.0.0.1:1", remote: "127.0.0.2:2"}: true,
+		{local: "192.0.2.1:1", remote: "192.0.2.1:2"}: true,
+		{local: "192.0.2.1:1", remote: "192.0.2.2:1"}: false,
+	} {
+		m.fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0)
+		require.NoError(t, err)
+		want := algorithm(m.fd)
+		if within {
+			want = "reno"
+		}
+		link, err := endpoint.Connect(t.Context(), m)
+		require.NoError(t, err)
+		assert.Equal(t, want, algorithm(link.Fd()), "%s to %s", m.local, m.remote)
+		require.NoError(t, link.Close())
+	}
+}

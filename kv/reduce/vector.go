@@ -12,7 +12,10 @@ import (
 // up to a third from memory, and loses a fifth on bytes that are in a cache already.
 const cacheBytes = 32 << 20
 
-func outOfCache(dst []byte, srcs [][]byte) bool { return len(dst) > cacheBytes/(len(srcs)+1) }
+// worthPrefetching is false for two inputs, where it costs Zen 5 up to a tenth.
+func worthPrefetching(dst []byte, srcs [][]byte) bool {
+	return len(srcs) > 2 && len(dst) > cacheBytes/(len(srcs)+1)
+}
 
 // A scale tells a vector kernel what to do with a sum before it is stored.
 type scale struct {

@@ -7,29 +7,29 @@ import "github.com/pinion-ps/pinion/kv/dtype"
 func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
 	switch {
 	case k == avx512 && t == dtype.Float32:
-		sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx512 && t == dtype.Float64:
-		sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx512 && t == dtype.Float16:
-		sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx512 && t == dtype.BFloat16:
-		sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx512 && t == dtype.Int32:
-		sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx512 && t == dtype.Int64:
-		sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.Float32:
-		sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.Float64:
-		sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.Float16:
-		sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.BFloat16:
-		sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.Int32:
-		sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == avx2 && t == dtype.Int64:
-		sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
 	}

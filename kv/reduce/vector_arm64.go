@@ -7,17 +7,17 @@ import "github.com/pinion-ps/pinion/kv/dtype"
 func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
 	switch {
 	case k == neon && t == dtype.Float32:
-		sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == neon && t == dtype.Float64:
-		sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == neon && t == dtype.Float16:
-		sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == neon && t == dtype.BFloat16:
-		sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == neon && t == dtype.Int32:
-		sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	case k == neon && t == dtype.Int64:
-		sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs))
+		sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
 	}

@@ -60,7 +60,7 @@ var operations = []operation{{
 	name: "sum", elements: []element{f32, f64, f16, bf16, i32, i64}, body: isa.sum,
 	params: "dst []byte, srcs [][]byte, from, to, divisor int", args: "dst, srcs, from, to, divisor",
 	asmParams: "dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool",
-	asmArgs:   "dst, srcs, from, to, scaleFor(t, divisor), outOfCache(dst, srcs)",
+	asmArgs:   "dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs)",
 	frame:     81,
 }, {
 	name: "accumulate", elements: []element{f16, bf16}, body: isa.accumulate,

@@ -2,10 +2,8 @@
 package memlock
 
 import (
-	"bytes"
 	"math"
 	"os"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -38,16 +36,6 @@ func exempt() bool {
 	}
 	users, err := os.ReadFile("/proc/self/uid_map")
 	return err != nil || strings.Join(strings.Fields(string(users)), " ") == "0 0 4294967295"
-}
-
-// Pinned is what the kernel has charged to the process for registrations, by
-// any library. It is 0 if that cannot be read.
-func Pinned() int64 {
-	status, _ := os.ReadFile("/proc/self/status")
-	_, rest, _ := bytes.Cut(status, []byte("\nVmPin:"))
-	number, _, _ := bytes.Cut(rest, []byte("kB"))
-	kib, _ := strconv.ParseInt(string(bytes.TrimSpace(number)), 10, 64)
-	return kib << 10
 }
 
 // Memory is the machine's RAM, or Unlimited if that cannot be read.

@@ -11,6 +11,7 @@ var (
 	ErrPinLimit    = errors.New("pin limit reached")
 	ErrPoolLimit   = errors.New("pool limit reached")
 	ErrFreed       = errors.New("the buffer was already freed")
+	ErrLeak        = errors.New("buffers were never freed")
 	ErrClosed      = errors.New("closed")
 	ErrInvalid     = errors.New("invalid argument")
 	ErrLimit       = errors.New("limit exceeded")

@@ -1,5 +1,7 @@
 package core
 
+import "context"
+
 // An Allocator hands out memory that providers can share and pin. Package
 // mempool has the one that Pinion uses. All methods are safe for concurrent use.
 type Allocator interface {
@@ -16,17 +18,41 @@ type Allocator interface {
 	// shrinking. The allocator keeps ownership.
 	Fd() int
 
+	// Budget is what a provider sizes its slots and queues by.
+	Budget() Budget
+
 	// Reserve allocates n page-aligned bytes and pins them until the lease is
 	// released, which also frees them. It is for a provider's own slots.
-	// If the budget cannot cover it, the error matches [ErrPinLimit].
-	Reserve(r Registrar, n int) ([]byte, Lease, error)
+	// It evicts data to make room, and waits its turn for leases to end.
+	// If that is not enough, the error matches [ErrPinLimit].
+	Reserve(ctx context.Context, r Registrar, n int) ([]byte, Lease, error)
 
-	// PinBudget is how many bytes may be pinned in all.
-	PinBudget() int64
+	// Charge is Reserve for memory that a driver pins by itself, such as a queue.
+	// It makes room for an estimate of n bytes, calls create, and counts what the
+	// kernel charged for it. If the kernel refuses, create may be called again.
+	Charge(ctx context.Context, r Registrar, n int64, create func() error) (Charge, error)
 
-	// Unpin drops every registration made through r. Call it before closing the
-	// device, when no lease on it is left.
+	// Unpin drops every registration of data made through r. Call it before closing
+	// the device, when no link is left on it. Leases that remain are void.
 	Unpin(r Registrar)
+}
+
+// A Budget is an allocator's share of what the process may pin.
+type Budget struct {
+	Bytes    int64
+	PageSize int // the unit in which the kernel counts
+	Node     int // the NUMA node of the allocator's memory, or [NoNode]
+}
+
+// NoNode stands for a NUMA node that is unknown, or for several.
+const NoNode = -1
+
+// A Charge is part of the budget that a driver has pinned by itself.
+type Charge interface {
+	Bytes() int64
+
+	// Release is called once, when the driver has freed the memory.
+	Release()
 }
 
 // MaxPin is the length up to which [Hold.Pin] can cover any range of a buffer.
@@ -34,7 +60,11 @@ const MaxPin = 1 << 20
 
 // A Hold is a claim on one buffer. Its methods take a range within that buffer.
 type Hold interface {
-	// Place says where mem lies in the allocator's memfd.
+	// Pooled is false for a caller's own memory that was registered. No peer can
+	// map that, and it cannot be kept in quarantine.
+	Pooled() bool
+
+	// Place says where pooled memory lies in the allocator's memfd.
 	Place(mem []byte) Place
 
 	// Pin returns a lease that covers mem, registering it if need be. It never
@@ -59,12 +89,21 @@ type Place struct {
 
 // A Registrar pins memory for one device. Values must be comparable.
 type Registrar interface {
-	// Name names the device in errors.
-	Name() string
+	Device() Device
 
 	// Register pins mem for local access and remote writes. A refusal by the
 	// kernel wraps its errno.
 	Register(mem []byte) (Registration, error)
+}
+
+// A Device is what an allocator needs to know of a [Registrar].
+type Device struct {
+	Name      string
+	Node      int   // the NUMA node that it is attached to, or [NoNode]
+	MaxRegion int64 // its longest registration; 0 if there is no limit
+
+	// Least is what the provider needs pinned in all, for errors to quote.
+	Least int64
 }
 
 // Keys are what a device needs to reach pinned memory.

@@ -7,8 +7,8 @@
 // Framing, authentication, flow control, staging and liveness are done once, in
 // package fabric.
 //
-// A link may also implement [Polled], [Mapper] or [RemoteWriter]. Each says what
-// happens without it.
+// A link may also implement [Polled], [Mapper], [RemoteWriter] or [Striped], and a
+// provider [Inspector] or [Planner]. Each says what happens without it.
 package core
 
 import (
@@ -32,10 +32,28 @@ type Env struct {
 	Allocator Allocator
 	Logger    *slog.Logger
 
-	// Interface is the network interface or device that the user asked for.
-	// When it is empty the provider chooses.
-	Interface string
+	Network
+
+	// Peers is how many the process expects to have, or 0 if it cannot tell.
+	Peers int
 }
+
+// Network is what the user asks of the path for tensors. The zero Network leaves
+// all to the provider.
+type Network struct {
+	// Interface lists, between commas, the RDMA devices, network interfaces,
+	// aliases, addresses or subnets that may be used.
+	Interface string
+
+	// TrafficClass is the IP header's byte of that name: four times the DSCP, plus ECN.
+	TrafficClass uint8
+
+	// ServiceLevel is InfiniBand's, from 0 to [MaxServiceLevel].
+	ServiceLevel uint8
+}
+
+// MaxServiceLevel is the highest that InfiniBand has.
+const MaxServiceLevel = 15
 
 // An Endpoint holds what the links of one provider share.
 type Endpoint interface {
@@ -67,6 +85,11 @@ type Meeting interface {
 	// It fails if the peer's Connect has failed.
 	Exchange(ctx context.Context, ours []byte) (theirs []byte, err error)
 
+	// Trial sends known bytes each way, and fails on both sides unless they arrive on
+	// both before ctx ends. It lets a provider choose among paths. The link that
+	// Connect returns is put to the trial in any case.
+	Trial(ctx context.Context, link Link) error
+
 	// Hijack ends the meeting and gives the caller its non-blocking socket.
 	// No other provider can be tried afterwards.
 	Hijack() (fd int, err error)
@@ -76,7 +99,8 @@ type Meeting interface {
 // none keeps a slice that it was given.
 //
 // One goroutine may be in Read, or in a method of [Polled], while another is in
-// Write. Close runs alone. After any error the link is only closed.
+// Write. Close runs alone. After any error the link is only closed. Unless it is a
+// [Mapper] or took over the meeting, its peers then connect anew and lose nothing.
 type Link interface {
 	// Read copies bytes that have arrived into p. It returns 0 and no error when
 	// there are none. A link that can tell that its peer has gone returns an
@@ -146,4 +170,19 @@ type RemoteWriter interface {
 	// Written counts the remote writes that have finished with their source.
 	// They finish in order, and each is an event for [Polled.Arm].
 	Written() uint64
+
+	// Halt ends all access in both directions before it returns, and makes the link
+	// fail. It may be called at the same time as Read, but not as Write.
+	Halt()
 }
+
+// A Striped link was set up together with others to the same peer, and large
+// transfers are spread over all of these rails. Without it, there is one rail.
+type Striped interface {
+	// Rails returns the other links, in the same order on both sides. They are of
+	// the same kind as this one, have passed [Meeting.Trial], and are the caller's to close.
+	Rails() []Link
+}
+
+// MaxRails limits the links to one peer.
+const MaxRails = 4

@@ -7,11 +7,13 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/core/netif"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -27,7 +29,7 @@ func (s *Service) listenAsServer(ctx context.Context, scheduler *fabric.Peer) (s
 	var greeting wire.Greeting
 	_ = json.Unmarshal(scheduler.Info(), &greeting) // Without it, the server listens on less.
 
-	listen := s.cfg.Listen
+	listen := s.reachable(ctx, s.cfg.Listen)
 	switch {
 	case listen != "":
 	case s.cfg.Advertise != "" || host.IsLoopback() && greeting.Everywhere:
@@ -54,36 +56,84 @@ func (s *Service) listenAsServer(ctx context.Context, scheduler *fabric.Peer) (s
 	return net.JoinHostPort(host.String(), port), nil
 }
 
-// interfaceAddr returns the address of a network interface, IPv4 if it has one.
-// It is invalid if name is empty or an RDMA device's, which is left to the provider.
-func interfaceAddr(name string) (found netip.Addr, err error) {
-	if name == "" {
+// reachable widens an address to listen on, if it has this host's own name and that
+// leads only to loopback here. Debian sets hosts up so, and others could not connect.
+func (p *process) reachable(ctx context.Context, listen string) string {
+	host, port, _ := net.SplitHostPort(listen)
+	own, _ := os.Hostname()
+	short := func(name string) string { name, _, _ = strings.Cut(strings.ToLower(name), "."); return name }
+	if host == "" || short(host) != short(own) || short(own) == "localhost" || net.ParseIP(host) != nil {
+		return listen
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err != nil || slices.ContainsFunc(addrs, func(a netip.Addr) bool { return !a.IsLoopback() }) {
+		return listen
+	}
+	p.logger.Info("this host's name leads to loopback here, so it listens on all addresses", "name", host)
+	return ":" + port
+}
+
+const rdmaClassDir = "/sys/class/infiniband"
+
+// interfaceAddr checks the value of --interface, and returns the first address that it
+// names, IPv4 if it can. That is invalid if it names none, but only RDMA devices.
+func interfaceAddr(list string) (found netip.Addr, err error) {
+	terms := netif.Terms(list)
+	if len(terms) == 0 {
 		return found, nil
 	}
-	if _, err = os.Stat(filepath.Join("/sys/class/infiniband", name)); err == nil {
-		return found, nil
-	}
-	interfaces, err := net.Interfaces()
+	addresses, err := netif.Addresses()
 	if err != nil {
 		return found, err
 	}
-	var usable []string
-	for _, nic := range interfaces {
-		addrs, _ := nic.Addrs()
-		var best netip.Addr
-		for _, a := range addrs {
-			prefix, err := netip.ParsePrefix(a.String())
-			if addr := prefix.Addr(); err == nil && !addr.IsLinkLocalUnicast() && (!best.IsValid() || addr.Is4() && !best.Is4()) {
-				best = addr
+	names := rdmaNames()
+	for _, term := range terms {
+		addr, known := choose(addresses, term)
+		if !known && !slices.Contains(names, term) {
+			for _, a := range addresses {
+				names = append(names, a.Names()...)
 			}
+			slices.Sort(names)
+			return found, core.Errorf(core.ErrInvalid, "this host has no RDMA device %q, and no such interface, alias or subnet with an address", term).
+				Fix("give --interface one of: %s", strings.Join(slices.Compact(names), ", "))
 		}
-		if best.IsValid() && nic.Name == name {
-			return best, nil
-		}
-		if best.IsValid() {
-			usable = append(usable, nic.Name)
+		if !found.IsValid() {
+			found = addr
 		}
 	}
-	return found, core.Errorf(core.ErrInvalid, "this host has no RDMA device %q, and no such interface with an address", name).
-		Fix("give --interface one of: %s", strings.Join(usable, ", "))
+	return found, nil
+}
+
+// choose prefers an interface's own address to that of a VLAN or bond above it, and to
+// an alias's. A term with only link-local addresses is known, and gives none.
+func choose(addresses []netif.Address, term string) (best netip.Addr, known bool) {
+	bestScore := -1
+	for _, a := range addresses {
+		if !a.Is(term) && !slices.Contains(a.Below, term) {
+			continue
+		}
+		ip, score := a.Prefix.Addr(), 0
+		for _, good := range []bool{a.Is(term), ip.Is4(), a.Alias == ""} {
+			if score *= 2; good {
+				score++
+			}
+		}
+		if known = true; score > bestScore && !ip.IsLinkLocalUnicast() {
+			best, bestScore = ip, score
+		}
+	}
+	return best, known
+}
+
+// rdmaNames lists the RDMA devices, and their ports as mlx5_0:1.
+func rdmaNames() (names []string) {
+	devices, _ := os.ReadDir(rdmaClassDir) // A kernel without RDMA has none.
+	for _, device := range devices {
+		names = append(names, device.Name())
+		ports, _ := os.ReadDir(filepath.Join(rdmaClassDir, device.Name(), "ports"))
+		for _, port := range ports {
+			names = append(names, device.Name()+":"+port.Name())
+		}
+	}
+	return names
 }

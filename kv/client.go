@@ -66,6 +66,7 @@ func connect(ctx context.Context, cfg Config, role wire.Role) (*Client, error) {
 		c.welcome, err = c.control.join(ctx, deadline, wire.Join{Role: role, Rank: cfg.Rank})
 	}
 	if err == nil {
+		c.node.Expect(len(c.welcome.Servers))
 		c.servers = make([]*connection, len(c.welcome.Servers))
 		dials, ctx := errgroup.WithContext(ctx)
 		dials.SetLimit(parallelDials)
@@ -101,6 +102,9 @@ type Stats struct {
 	// Providers names those in use, sorted, each once.
 	Providers []string
 
+	// Rails is the most links that the transfers with one server are spread over.
+	Rails int
+
 	Pool      mempool.Stats
 	Transport fabric.Stats
 }
@@ -110,6 +114,7 @@ func (c *Client) Stats() Stats {
 	stats := Stats{Pool: c.pool.Stats(), Transport: c.node.Stats()}
 	for _, s := range c.servers {
 		stats.Providers = append(stats.Providers, s.peer.Provider())
+		stats.Rails = max(stats.Rails, s.peer.Rails())
 	}
 	slices.Sort(stats.Providers)
 	stats.Providers = slices.Compact(stats.Providers)

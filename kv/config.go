@@ -36,8 +36,8 @@ type Config struct {
 	// Advertise is the host by which others reach a server, if not the one it listens on.
 	Advertise string
 
-	// Interface is the network interface or RDMA device to use for tensors.
-	Interface string
+	// Network narrows the path for tensors, and marks their packets.
+	core.Network
 
 	// Job must be the same in every process of a job.
 	Job string
@@ -49,6 +49,10 @@ type Config struct {
 	// PinBudget and PoolLimit are in bytes; see [mempool.Config].
 	PinBudget, PoolLimit int64
 
+	// NUMANode and DebugPool are NUMANode and Debug of [mempool.Config].
+	NUMANode  *int
+	DebugPool bool
+
 	// JoinTimeout is how long to wait for the job's other processes.
 	JoinTimeout time.Duration
 
@@ -58,6 +62,9 @@ type Config struct {
 	// Logger gets each record with the role and the rank added.
 	Logger *slog.Logger
 }
+
+// noPins is the budget of a process that moves no tensor. It takes no share of the memlock limit.
+const noPins = 1
 
 // closeTimeout is how long closing waits for peers to acknowledge a goodbye.
 const closeTimeout = 2 * time.Second
@@ -88,12 +95,14 @@ func newProcess(cfg Config, role wire.Role) (*process, error) {
 		p.logger = slog.New(rankHandler{cfg.Logger.Handler(), role, &p.rank})
 	}
 	var err error
-	if p.pool, err = mempool.New(mempool.Config{Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, Logger: p.logger}); err != nil {
+	if p.pool, err = mempool.New(mempool.Config{
+		Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, NUMANode: cfg.NUMANode, Debug: cfg.DebugPool, Logger: p.logger,
+	}); err != nil {
 		return nil, err
 	}
 	p.node, err = fabric.New(fabric.Config{
 		Allocator: p.pool, Providers: cfg.Providers, Job: cfg.Job, Token: cfg.Token, NoAuth: cfg.NoAuth,
-		PeerTimeout: cfg.PeerTimeout, Interface: cfg.Interface, Logger: p.logger,
+		PeerTimeout: cfg.PeerTimeout, Network: cfg.Network, Logger: p.logger,
 	})
 	if err != nil {
 		return nil, errors.Join(err, p.pool.Close())

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -144,6 +145,10 @@ func (c *control) serverAddr(addr string) string {
 	_, scheduler := c.peer.Addrs()
 	if addr == "" {
 		return scheduler.String()
+	}
+	if at, err := netip.ParseAddrPort(addr); err == nil && at.Addr().Zone() != "" && scheduler.Addr().Zone() != "" {
+		// A zone is the name that the server's own host has for the link.
+		return netip.AddrPortFrom(at.Addr().WithZone(scheduler.Addr().Zone()), at.Port()).String()
 	}
 	if host, port, err := net.SplitHostPort(addr); err == nil && host == "" {
 		return net.JoinHostPort(scheduler.Addr().String(), port)

@@ -59,7 +59,7 @@ func (s *Service) started(err error) (*Service, error) {
 // StartScheduler starts the scheduler of a job of the given size, at cfg.Listen.
 // ctx covers only the start.
 func StartScheduler(ctx context.Context, cfg Config, workers, servers int) (*Service, error) {
-	cfg.Providers, cfg.Rank = nil, new(0)
+	cfg.Providers, cfg.Rank, cfg.PinBudget = nil, new(0), noPins
 	s, err := newService(cfg, wire.Scheduler)
 	if err != nil {
 		return nil, err
@@ -93,6 +93,12 @@ func Serve(ctx context.Context, cfg Config, workers int) (*Service, error) {
 		err = s.serve(ctx, own.String())
 	}
 	return s.started(err)
+}
+
+// ScratchSize is the memory in which a server of so many workers sums, when its pool
+// can pin the given bytes. It is all that rounds and pushes make a server pin.
+func ScratchSize(pinnable int64, workers int) int64 {
+	return int64(server.ScratchSize(pinnable, workers))
 }
 
 // Addr is the address at which the service listens.
@@ -129,7 +135,7 @@ func (s *Service) schedule(ctx context.Context, workers, servers int) (err error
 		return core.Errorf(core.ErrInvalid, "a job has 1 to %d workers and 1 to %d servers, not %d and %d", MaxWorkers, MaxServers, workers, servers)
 	}
 	s.scheduler = scheduler.New(workers, servers, s.logger)
-	listen := cmp.Or(s.cfg.Listen, "127.0.0.1:0")
+	listen := s.reachable(ctx, cmp.Or(s.cfg.Listen, "127.0.0.1:0"))
 	host, _, _ := net.SplitHostPort(listen)
 	s.greeting.Everywhere = host == "" || net.ParseIP(host).IsUnspecified()
 	if s.addr, err = s.node.Listen(ctx, listen, s.accept); err != nil {
@@ -185,6 +191,7 @@ func (s *Service) serve(ctx context.Context, schedulerAddr string) error {
 	if err != nil {
 		return err
 	}
+	s.node.Expect(welcome.Workers)
 	s.schedulerID = c.peer.Identity()
 	s.server = server.New(server.Config{
 		Node: s.node, Pool: s.pool, Logger: s.logger, Rank: welcome.Rank, Servers: len(welcome.Servers), Workers: welcome.Workers,

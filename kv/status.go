@@ -40,7 +40,7 @@ type ServerStatus struct {
 // Status asks the scheduler and the servers about their job. It does not wait for
 // missing servers, and pins nothing.
 func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
-	cfg.Rank = nil
+	cfg.Rank, cfg.PinBudget = nil, noPins
 	c, err := newClient(cfg, wire.Visitor)
 	if err != nil {
 		return status, err

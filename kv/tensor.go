@@ -1,6 +1,7 @@
 package kv
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"unsafe"
@@ -53,7 +54,8 @@ func (t Tensor) Range(offset int64) Tensor {
 	return t
 }
 
-// Free gives back the memory of a tensor from [Client.Alloc]. It does nothing to other tensors.
+// Free gives back the memory of a tensor from [Client.Alloc], or ends the registration
+// of one from [Client.Register]. It does nothing to other tensors.
 func (t Tensor) Free() error { return t.buffer.Free() }
 
 // check returns the size of the whole tensor.
@@ -112,12 +114,34 @@ func Values[E Element](t Tensor) []E {
 // Alloc returns a tensor in pool memory, with undefined contents. The caller frees
 // it, and may do so after the client is closed.
 func (c *Client) Alloc(key string, t dtype.Type, shape ...int64) (Tensor, error) {
+	return allocate(c.pool.Alloc, key, t, shape)
+}
+
+// AllocWait is Alloc that waits its turn for room when the pool is at its limit.
+func (c *Client) AllocWait(ctx context.Context, key string, t dtype.Type, shape ...int64) (Tensor, error) {
+	return allocate(func(n int) (core.Buffer, error) { return c.pool.AllocWait(ctx, n) }, key, t, shape)
+}
+
+// Register lets RDMA use the caller's own memory where it lies, as it does the pool's.
+// Any tensor whose data lies within t's benefits. Call Free on the result before the
+// memory is unmapped; see [mempool.Pool.Register].
+func (c *Client) Register(t Tensor) (_ Tensor, err error) {
+	if t.buffer.Len() > 0 {
+		return Tensor{}, core.Errorf(core.ErrInvalid, "key %s is from Alloc or Register, and needs no registering", wire.Quote(t.Key))
+	}
+	if t.buffer, err = c.pool.Register(t.Data); err != nil {
+		return Tensor{}, fmt.Errorf("key %s: %w", wire.Quote(t.Key), err)
+	}
+	return t, nil
+}
+
+func allocate(alloc func(int) (core.Buffer, error), key string, t dtype.Type, shape []int64) (Tensor, error) {
 	info := Info{key, t, slices.Clone(shape)}
 	size, err := info.Size()
 	if err != nil {
 		return Tensor{}, err
 	}
-	buffer, err := c.pool.Alloc(int(size))
+	buffer, err := alloc(int(size))
 	if err != nil {
 		return Tensor{}, fmt.Errorf("key %s: %w", wire.Quote(key), err)
 	}

@@ -80,7 +80,8 @@ func (b *block) recycle() {
 		findable = p.pushCached(procPin(), r.class, b)
 		procUnpin()
 	}
-	if !findable || p.closed.Load() {
+	// Pairs with AllocWait: either it finds the block free, or this finds its flag.
+	if !findable || p.detour.Load() != 0 {
 		p.recycle(b)
 	}
 }
@@ -90,14 +91,17 @@ func (p *Pool) recycle(b *block) {
 	defer p.mu.Unlock()
 	switch r := b.region; {
 	case b.state.Load()&dead != 0:
-	case p.closed.Load():
+	case p.isClosed() || r.tier == ownTier:
 		p.retire(r)
 	case r.tier == slabTier:
 		p.listBlock(b)
 	default:
 		p.listExtent(r)
 	}
+	p.serveWaiters()
 }
+
+func (b *block) Pooled() bool { return b.region.tier != ownTier }
 
 func (b *block) Place(mem []byte) core.Place {
 	s := b.region.segment

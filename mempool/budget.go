@@ -1,17 +1,10 @@
 package mempool
 
 import (
-	"fmt"
-
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/mempool/internal/memlock"
 )
 
 const (
-	// headroom is the share of the memlock limit that is left to the card's queues
-	// and to other libraries: an eighth.
-	headroom = 8
-
 	// maxPins limits the registrations of one pool.
 	maxPins = 8192
 
@@ -19,81 +12,90 @@ const (
 	retryTicks = 30
 )
 
-// A budget counts pinned bytes as the kernel does: whole pages, once for each
-// registration. It is guarded by the pool's mutex.
+// A budget is one pool's part of an account. It counts as the kernel does: whole
+// pages, once for each registration. It is guarded by the pool's mutex.
 type budget struct {
-	asked   int64 // by the user, or 0
-	memlock int64
-	allowed int64 // by those two
-	ceiling int64 // what was pinned when the kernel last refused
+	account *account
+	most    int64 // whatever the memlock limit
+	asked   bool  // the user set most, and wants no headroom
+	ceiling int64 // what was pinned when the kernel last refused for no known reason
 	retry   int   // ticks until the ceiling is lifted; 0 if there is none
 	ticks   int64
 
 	pinned, peak int64
+	fixed        int64 // of pinned, the reserves and queues
+	queues       int64
 	pins         int
 	idle         pinList
 
 	registrations, evictions, refusals int64
 }
 
-func newBudget(asked int64) budget {
-	b := budget{asked: asked, memlock: memlock.Limit()}
-	b.measure()
-	return b
+// allowed is what the pool may pin in all, while the others keep what they have.
+func (b *budget) allowed(withHeadroom bool) int64 {
+	others := b.account.pinned.Load() - b.pinned
+	return max(min(b.most, b.account.all(withHeadroom && !b.asked)-others), 0)
 }
 
-// measure takes account of what others in the process have pinned.
-func (b *budget) measure() {
-	b.allowed = b.asked
-	if b.asked == 0 {
-		// Pinned memory cannot be reclaimed, so even with no limit half is left alone.
-		b.allowed = memlock.Memory() / 2
-	}
-	if b.memlock != memlock.Unlimited {
-		left := b.memlock - max(memlock.Pinned()-b.pinned, 0)
-		if b.asked == 0 {
-			left -= b.memlock / headroom
-		}
-		b.allowed = min(b.allowed, max(left, 0))
-	}
-}
-
+// current is what the pool may have pinned in all when it pins data.
 func (b *budget) current() int64 {
 	if b.retry > 0 {
-		return min(b.allowed, b.ceiling)
+		return min(b.allowed(true), b.ceiling)
 	}
-	return b.allowed
+	return b.allowed(true)
+}
+
+// share is what the pool can count on. Sizing by it leaves room for the process's other pools.
+func (b *budget) share() int64 {
+	a := b.account
+	if b.asked {
+		return min(b.most, a.all(false))
+	}
+	return min(b.most, a.all(true)/max(a.sharers.Load(), 1))
+}
+
+// count adds to what is pinned. The account's mutex is held too.
+func (b *budget) count(n int64, fixed bool) {
+	b.pinned += n
+	b.peak = max(b.peak, b.pinned)
+	b.account.pinned.Add(n)
+	if fixed {
+		b.fixed += n
+		b.account.fixed.Add(n)
+	}
 }
 
 func (b *budget) tick() {
 	b.ticks++
 	b.retry = max(b.retry-1, 0)
 	if b.pins > 0 {
-		b.measure()
+		b.account.measure()
 	}
 }
 
-func (b *budget) refused() {
+// refused lowers the budget after the kernel turned n bytes down.
+func (b *budget) refused(n int64) {
 	b.refusals++
-	b.ceiling, b.retry = b.pinned, retryTicks
-	b.measure()
+	// What another library has pinned is counted for as long as it lasts. Any other
+	// cause, such as a device out of registrations, can only be tried again later.
+	if b.account.measure(); b.pinned+n <= b.allowed(true) {
+		b.ceiling, b.retry = b.pinned, retryTicks
+	}
 }
 
-// explain says why n bytes cannot be pinned. cause is the device's error, if it was asked.
-func (b *budget) explain(n int64, device string, cause error) error {
-	tried := fmt.Sprintf("pin %s for the slots of %s", size(n), device)
-	need := size(2 * (b.pinned + n))
-	switch {
-	case cause == nil && b.asked > 0 && b.pinned+n > b.asked:
-		return core.Errorf(core.ErrPinLimit, "%s: the pin budget is %s, and %s is pinned", tried, size(b.asked), size(b.pinned)).
-			Fix("raise --pin-budget to at least %s", need)
-	case b.memlock == memlock.Unlimited && cause != nil:
-		return core.Errorf(core.ErrPinLimit, "%s: memlock is unlimited and %s is pinned, but the device refused: %w", tried, size(b.pinned), cause).
-			Fix("see the kernel's log (dmesg): the device may have run out of registrations")
-	case b.memlock == memlock.Unlimited:
-		return core.Errorf(core.ErrPinLimit, "%s: %s is pinned, which is all that the machine allows", tried, size(b.pinned))
+// Budget implements [core.Allocator].
+func (p *Pool) Budget() core.Budget {
+	p.account.measure()
+	return core.Budget{Bytes: p.budget.share(), PageSize: p.account.page, Node: p.node}
+}
+
+// Pinnable is how many bytes of buffers fit the budget when each is pinned on every
+// open device. While no device is open, nothing is pinned, and it is the pool's limit.
+func (p *Pool) Pinnable() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.devices) == 0 {
+		return p.limit
 	}
-	return core.Errorf(core.ErrPinLimit, "%s: the memlock limit is %s, and %s is pinned",
-		tried, size(b.memlock), size(max(b.pinned, memlock.Pinned()))).
-		Fix("raise it to at least %s: ulimit -l in a shell, LimitMEMLOCK= in a systemd service, --ulimit memlock= for Docker", need)
+	return min(max(p.budget.share()-p.budget.fixed, 0)/int64(len(p.devices)), p.limit)
 }

@@ -2,11 +2,8 @@ package mempool
 
 import (
 	"cmp"
-	"os"
 	"slices"
 )
-
-var pageSize = os.Getpagesize()
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
@@ -27,7 +24,7 @@ func (p *Pool) takeExtent(n int) (*block, uint32, error) {
 			return &r.blocks[0], generation, nil
 		}
 	}
-	r, err := p.addRegion(extentTier, roundUp(n, pageSize), 1)
+	r, err := p.addRegion(extentTier, roundUp(n, p.account.page), 1)
 	if err != nil {
 		return nil, 0, err
 	}

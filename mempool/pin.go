@@ -1,16 +1,17 @@
 package mempool
 
 import (
+	"errors"
 	"slices"
+	"syscall"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
 
 const (
-	// spanSize is how much of a long extent one registration covers, which bounds
-	// the time that it takes. Spans overlap by core.MaxPin, so that no piece of a
-	// transfer straddles two.
+	// spanSize is how much of a long region one registration covers, which bounds
+	// the time that it takes.
 	spanSize = 64 << 20
 
 	// coldTicks is how long a pin must be idle before data may evict it. A working
@@ -19,16 +20,37 @@ const (
 	coldTicks = 2
 )
 
+// A span is the part of a region that one registration covers.
+type span struct{ start, end int }
+
+// spanAt returns the span for a piece that starts at offset. Spans overlap by
+// core.MaxPin if the device allows, so that no piece of a transfer straddles two.
+func (r *region) spanAt(offset int, device core.Device) span {
+	length := spanSize + core.MaxPin
+	if device.MaxRegion > 0 {
+		length = int(min(device.MaxRegion, int64(length)))
+	}
+	overlap := min(core.MaxPin, length/2)
+	// A tail shorter than the overlap belongs to the span before it.
+	offset = min(offset, max(len(r.mem)-overlap-1, 0))
+	start := offset - offset%(length-overlap)
+	return span{start, min(start+length, len(r.mem))}
+}
+
+func (r *region) cost(s span) int64 {
+	return r.pool.account.cost(memfd.Address(r.mem[s.start:]), s.end-s.start)
+}
+
 // A pin is one registration. It implements [core.Lease].
 type pin struct {
 	region       *region
-	registrar    core.Registrar
-	span         int
+	span         span
 	size         int64
 	keys         core.Keys
 	registration core.Registration
 
 	// These are guarded by the pool's mutex. A pin with no lease is on the idle list.
+	registrar  core.Registrar // nil once the pin is void, or set aside
 	leases     int
 	idleSince  int64
 	prev, next *pin
@@ -39,17 +61,9 @@ func (p *pin) Keys() core.Keys { return p.keys }
 func (p *pin) leased() bool { return p.leases > 0 }
 
 func (p *pin) Release() {
-	pool := p.region.pool
-	pool.mu.Lock()
-	defer pool.mu.Unlock()
-	if p.leases--; p.leases > 0 {
-		return
-	}
-	p.idleSince = pool.budget.ticks
-	pool.budget.idle.push(p)
-	if p.region.tier == reserveTier || pool.closed.Load() {
-		pool.retire(p.region)
-	}
+	p.region.pool.mu.Lock()
+	defer p.region.pool.mu.Unlock()
+	p.release()
 }
 
 func (b *block) Pin(r core.Registrar, mem []byte) core.Lease { return b.region.lease(r, mem, true) }
@@ -57,19 +71,15 @@ func (b *block) Pin(r core.Registrar, mem []byte) core.Lease { return b.region.l
 func (b *block) Pinned(r core.Registrar, mem []byte) core.Lease { return b.region.lease(r, mem, false) }
 
 func (r *region) lease(registrar core.Registrar, mem []byte, register bool) core.Lease {
+	p, b := r.pool, &r.pool.budget
 	offset := int(memfd.Address(mem) - memfd.Address(r.mem))
-	// A tail shorter than the overlap belongs to the span before it.
-	span := min(offset, max(len(r.mem)-core.MaxPin-1, 0)) / spanSize
-	end := min((span+1)*spanSize+core.MaxPin, len(r.mem))
-	if offset < 0 || offset+len(mem) > end {
+	if offset < 0 || offset+len(mem) > len(r.mem) || p.account.draining.Load() {
 		return nil
 	}
-	p := r.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	b := &p.budget
 	for _, pin := range r.pins {
-		if pin.span != span || pin.registrar != registrar {
+		if pin.registrar != registrar || offset < pin.span.start || offset+len(mem) > pin.span.end {
 			continue
 		}
 		if !register && b.pinned-b.idle.bytes+pin.size > b.current()/2 {
@@ -80,82 +90,87 @@ func (r *region) lease(registrar core.Registrar, mem []byte, register bool) core
 		}
 		return pin
 	}
-	if !register {
-		return nil
-	}
-	// After a refusal the budget is lower, so the second try evicts first.
-	for range 2 {
-		if !p.makeRoom(int64(end-span*spanSize), coldTicks) {
-			break
-		}
-		if pin, err := p.pin(r, registrar, span, r.mem[span*spanSize:end]); err == nil {
+	if s := r.spanAt(offset, registrar.Device()); register && offset+len(mem) <= s.end {
+		if pin := p.pinData(r, registrar, s); pin != nil {
 			return pin
 		}
 	}
 	return nil
 }
 
-// Reserve implements [core.Allocator]. Data can never evict a reserve.
-func (p *Pool) Reserve(registrar core.Registrar, n int) ([]byte, core.Lease, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	switch {
-	case p.closed.Load():
-		return nil, nil, errClosed
-	case n <= 0 || n > maxSegment:
-		return nil, nil, core.Errorf(core.ErrInvalid, "cannot reserve %d bytes", n)
-	}
-	r, err := p.addRegion(reserveTier, n, 1)
-	if err != nil {
-		return nil, nil, err
-	}
-	b := &p.budget
-	b.measure()
-	// A provider asks again for less, and must not be turned down unheard.
-	b.retry = 0
-	for range 2 {
-		if !p.makeRoom(int64(len(r.mem)), 0) {
-			break
-		}
-		var pin *pin
-		if pin, err = p.pin(r, registrar, 0, r.mem); err == nil {
-			return r.mem[:n], pin, nil
-		}
-	}
-	p.retire(r)
-	return nil, nil, b.explain(int64(len(r.mem)), registrar.Name(), err)
-}
-
-// PinBudget implements [core.Allocator].
-func (p *Pool) PinBudget() int64 {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.budget.measure()
-	return p.budget.allowed
-}
-
 // Unpin implements [core.Allocator].
 func (p *Pool) Unpin(registrar core.Registrar) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for pin := p.budget.idle.first; pin != nil; {
-		next := pin.next
-		if pin.registrar == registrar {
-			p.unpin(pin)
+	for r := range p.regions {
+		for _, pin := range slices.Clone(r.pins) {
+			if pin.registrar == registrar && r.tier != reserveTier {
+				p.unpin(pin)
+			}
 		}
-		pin = next
+		p.retireIfDue(r)
 	}
+	p.budget.retry = 0 // If that device refused, it has no more say.
+	p.serveWaiters()
 }
 
 // Everything below is called with the pool's mutex held.
 
-// makeRoom evicts pins that have been idle for the given ticks, if that makes n
-// bytes fit, and reports whether they do.
-func (p *Pool) makeRoom(n int64, ticks int64) bool {
+func (p *pin) release() {
+	r, pool := p.region, p.region.pool
+	if p.registrar == nil {
+		return
+	}
+	if p.leases--; p.leases > 0 {
+		return
+	}
+	p.idleSince = pool.budget.ticks
+	pool.budget.idle.push(p)
+	if r.tier == reserveTier {
+		i := slices.Index(pool.devices, p.registrar)
+		pool.devices = slices.Delete(pool.devices, i, i+1)
+	}
+	pool.retireIfDue(r)
+	pool.serveWaiters()
+}
+
+// retireIfDue gives up a region that is of no use to anyone once its user is done.
+func (p *Pool) retireIfDue(r *region) {
+	if r.tier == reserveTier || r.tier == ownTier || p.isClosed() {
+		p.retire(r)
+	}
+}
+
+// pinData returns a new pin with one lease, or nil.
+func (p *Pool) pinData(r *region, registrar core.Registrar, s span) *pin {
+	// After a refusal the budget is lower, so the second try evicts first.
+	for range 2 {
+		if r.faulty || !p.makeRoom(r.cost(s)) {
+			break
+		}
+		switch pin, err := p.pin(r, registrar, s); {
+		case err == nil:
+			return pin
+		case errors.Is(err, errNoRoom):
+		case r.tier == ownTier && errors.Is(err, syscall.EFAULT):
+			r.faulty = true
+			p.logger.Info("registered memory cannot be pinned, so it is copied: it may be read-only, or a file's", "cause", err)
+		default:
+			if p.budget.refused(r.cost(s)); p.budget.refusals == 1 {
+				p.logger.Info("a registration was refused, so the pin budget is lower for a while",
+					"device", registrar.Device().Name, "size", size(r.cost(s)), "pinned", size(p.budget.pinned), "cause", err)
+			}
+		}
+	}
+	return nil
+}
+
+// makeRoom evicts cold pins, if that makes n bytes fit, and reports whether they do.
+func (p *Pool) makeRoom(n int64) bool {
 	b := &p.budget
 	over, victims := b.pinned+n-b.current(), 0
 	for pin := b.idle.first; over > 0 || b.pins-victims >= maxPins; pin = pin.next {
-		if pin == nil || b.ticks-pin.idleSince < ticks || over > b.idle.bytes {
+		if pin == nil || b.ticks-pin.idleSince < coldTicks || over > b.idle.bytes {
 			return false
 		}
 		over, victims = over-pin.size, victims+1
@@ -169,42 +184,54 @@ func (p *Pool) makeRoom(n int64, ticks int64) bool {
 	return true
 }
 
-// pin registers mem, and returns it with one lease.
-func (p *Pool) pin(r *region, registrar core.Registrar, span int, mem []byte) (*pin, error) {
-	b := &p.budget
-	registration, err := registrar.Register(mem)
+// evict frees up to n bytes, however warm their pins are.
+func (p *Pool) evict(n int64) {
+	for b := &p.budget; n > 0 && b.idle.first != nil; b.evictions++ {
+		n -= b.idle.first.size
+		p.unpin(b.idle.first)
+	}
+}
+
+// pin registers a span, and returns it with one lease.
+func (p *Pool) pin(r *region, registrar core.Registrar, s span) (*pin, error) {
+	b, fixed := &p.budget, r.tier == reserveTier
+	p.account.mu.Lock()
+	defer p.account.mu.Unlock()
+	if b.pinned+r.cost(s) > b.allowed(!fixed) {
+		return nil, errNoRoom
+	}
+	registration, err := registrar.Register(r.mem[s.start:s.end])
 	if err != nil {
-		if b.refused(); b.refusals == 1 {
-			p.logger.Info("a registration was refused, so the pin budget is lower for a while",
-				"device", registrar.Name(), "size", size(int64(len(mem))), "pinned", size(b.pinned), "cause", err)
-		}
 		return nil, err
 	}
 	added := &pin{
-		region: r, registrar: registrar, span: span, size: int64(len(mem)),
+		region: r, registrar: registrar, span: s, size: r.cost(s),
 		keys: registration.Keys(), registration: registration, leases: 1,
 	}
 	r.pins = append(r.pins, added)
 	b.pins++
 	b.registrations++
-	b.pinned += added.size
-	b.peak = max(b.peak, b.pinned)
+	b.count(added.size, fixed)
 	return added, nil
 }
 
-// unpin deregisters an idle pin. If the device refuses, the pin and its region are kept for good.
-func (p *Pool) unpin(idle *pin) bool {
-	b := &p.budget
-	b.idle.remove(idle)
-	if err := idle.registration.Close(); err != nil {
-		p.logger.Warn("deregistering failed, so the memory is set aside", "size", size(idle.size), "error", err)
-		idle.leases, idle.registrar = 1, nil
+// unpin deregisters a pin. If the device refuses, the pin and its region are kept for good.
+func (p *Pool) unpin(old *pin) bool {
+	b, r := &p.budget, old.region
+	if !old.leased() {
+		b.idle.remove(old)
+	}
+	old.registrar = nil
+	p.account.mu.Lock()
+	defer p.account.mu.Unlock()
+	if err := old.registration.Close(); err != nil {
+		p.logger.Warn("deregistering failed, so the memory is set aside", "size", size(old.size), "error", err)
+		old.leases = 1
 		return false
 	}
-	r := idle.region
-	r.pins = slices.DeleteFunc(r.pins, func(q *pin) bool { return q == idle })
+	r.pins = slices.DeleteFunc(r.pins, func(q *pin) bool { return q == old })
 	b.pins--
-	b.pinned -= idle.size
+	b.count(-old.size, r.tier == reserveTier)
 	return true
 }
 

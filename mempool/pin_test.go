@@ -1,57 +1,13 @@
 package mempool
 
 import (
-	"math/rand/v2"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
-
-// A device charges registrations against a limit, as the kernel does.
-type device struct {
-	limit, charged int64
-	open           map[uint64][]byte
-	keys           uint64
-}
-
-func newDevice(limit int64) *device { return &device{limit: limit, open: map[uint64][]byte{}} }
-
-func (d *device) Name() string { return "card0" }
-
-func (d *device) Register(mem []byte) (core.Registration, error) {
-	if d.charged+int64(len(mem)) > d.limit {
-		return nil, unix.ENOMEM
-	}
-	d.charged += int64(len(mem))
-	d.keys++
-	d.open[d.keys] = mem
-	return registration{d, d.keys}, nil
-}
-
-func (d *device) covers(lease core.Lease, mem []byte) bool {
-	pinned := d.open[lease.Keys().Local]
-	offset := memfd.Address(mem) - memfd.Address(pinned)
-	return offset < uintptr(len(pinned)) && int(offset)+len(mem) <= len(pinned)
-}
-
-type registration struct {
-	device *device
-	key    uint64
-}
-
-func (r registration) Keys() core.Keys { return core.Keys{Local: r.key} }
-
-func (r registration) Close() error {
-	r.device.charged -= int64(len(r.device.open[r.key]))
-	delete(r.device.open, r.key)
-	return nil
-}
 
 // use leases mem for a moment, and reports whether it could.
 func use(t *testing.T, p *Pool, d *device, mem []byte) bool {
@@ -134,33 +90,6 @@ func TestARefusalLowersTheBudgetForAWhile(t *testing.T) {
 	assert.Equal(t, int64(4<<20), p.Stats().Pinned)
 }
 
-func TestReserve(t *testing.T) {
-	p, d := newPool(t, Config{PinBudget: 3 << 20}), newDevice(1<<40)
-	data := alloc(t, p, 2<<20).Bytes()[:10]
-	require.True(t, use(t, p, d, data))
-	slots, lease, err := p.Reserve(d, 2<<20-1)
-	require.NoError(t, err, "a reserve evicts even warm pins")
-	assert.True(t, d.covers(lease, slots))
-	ticks(p, 2*idleTicks)
-	assert.False(t, use(t, p, d, data), "data evicted the reserve")
-
-	_, _, err = p.Reserve(d, 2<<20)
-	assert.ErrorIs(t, err, core.ErrPinLimit)
-	assert.ErrorContains(t, err, "pin 2.0 MiB for the slots of card0: the pin budget is 3.0 MiB, and 2.0 MiB is pinned\nraise --pin-budget")
-	lease.Release()
-	assert.Zero(t, d.charged)
-	assert.Zero(t, p.Stats().Reserve)
-}
-
-func TestTheBudgetFollowsMemlock(t *testing.T) {
-	p, d := newPool(t, Config{}), newDevice(1<<40)
-	p.budget.memlock = 64 << 10
-	assert.Equal(t, int64(56<<10), p.PinBudget())
-	_, _, err := p.Reserve(d, 64<<10)
-	assert.ErrorContains(t, err, "the memlock limit is 64 KiB")
-	assert.ErrorContains(t, err, "LimitMEMLOCK=")
-}
-
 func TestALongLeaseIsGivenOnlyWhenThereIsPlenty(t *testing.T) {
 	p, d := newPool(t, Config{PinBudget: 6 << 20}), newDevice(1<<40)
 	var leases []core.Lease
@@ -176,72 +105,51 @@ func TestALongLeaseIsGivenOnlyWhenThereIsPlenty(t *testing.T) {
 	assert.Nil(t, leases[1])
 }
 
-// TestModel makes random calls, and checks the pool against what the devices see.
-func TestModel(t *testing.T) {
-	type live struct {
-		buffer core.Buffer
-		mem    []byte
-		hold   core.Hold
-		lease  core.Lease
-		device *device
+func TestRegionsAboveADevicesMaximumAreSplit(t *testing.T) {
+	for _, most := range []int{2 << 20, 3<<20 + 4096, 128 << 10} {
+		p, d := newPool(t, Config{}), newDevice(1<<40)
+		d.maxRegion = most
+		mem, piece := alloc(t, p, 9<<20+1).Bytes(), min(core.MaxPin, most/2)
+		for offset := 0; offset < len(mem); offset += piece - 4097 {
+			require.True(t, use(t, p, d, mem[offset:min(offset+piece, len(mem))]), "at %d, with regions of %d", offset, most)
+		}
+		assert.Zero(t, p.Stats().Refusals)
+		assert.Equal(t, d.charged, p.Stats().Extents.Pinned)
 	}
-	for seed := range uint64(20) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		cfg := Config{Limit: 48 << 20, PinBudget: 8 << 20}
-		p, devices := newPool(t, cfg), []*device{newDevice(1 << 40), newDevice(3 << 20)}
-		var all []*live
-		drop := func(l *live) {
-			_ = l.buffer.Free()
-			if l.lease != nil {
-				l.lease.Release()
-			}
-			l.hold.Release()
-		}
-		for range 1000 {
-			switch i, action := random.IntN(len(all)+1), random.IntN(6); {
-			case i == len(all) || action < 2:
-				b, err := p.Alloc(1 + random.IntN(1<<random.IntN(24)))
-				if err != nil {
-					require.ErrorIs(t, err, core.ErrPoolLimit)
-					continue
-				}
-				l := &live{buffer: b, mem: b.Bytes(), device: devices[random.IntN(2)]}
-				for _, other := range all {
-					a, b := memfd.Address(l.mem), memfd.Address(other.mem)
-					if a < b+uintptr(len(other.mem)) && b < a+uintptr(len(l.mem)) {
-						require.Failf(t, "overlap", "seed %d", seed)
-					}
-				}
-				l.hold, err = p.Hold(l.mem)
-				require.NoError(t, err)
-				all = append(all, l)
-			case action == 2 && all[i].lease == nil:
-				all[i].lease = all[i].hold.Pin(all[i].device, all[i].mem)
-			case action == 2:
-				_ = all[i].buffer.Free() // It goes into quarantine.
-			case action == 3:
-				p.tick()
-			default:
-				drop(all[i])
-				all = slices.Delete(all, i, i+1)
-			}
-			stats := p.Stats()
-			require.Equal(t, devices[0].charged+devices[1].charged, stats.Pinned, "seed %d", seed)
-			require.LessOrEqual(t, stats.Pinned, cfg.PinBudget, "seed %d", seed)
-			require.LessOrEqual(t, stats.Slabs+stats.Extents, cfg.Limit, "seed %d", seed)
-			for _, l := range all {
-				if l.lease != nil && !l.device.covers(l.lease, l.mem) {
-					require.Failf(t, "a leased pin was evicted", "seed %d", seed)
-				}
-			}
-		}
-		for _, l := range all {
-			drop(l)
-		}
-		p.Unpin(devices[0])
-		require.Zero(t, devices[0].charged)
-		ticks(p, idleTicks+2)
-		require.Zero(t, devices[1].charged)
-		require.Empty(t, p.regions)
-	}
+}
+
+func TestAnotherLibraryPinsMemory(t *testing.T) {
+	k := newKernel(8<<20, 4096)
+	p, d := k.newPool(t, Config{}), k.newDevice()
+	first, second := alloc(t, p, 2<<20).Bytes()[:10], alloc(t, p, 2<<20).Bytes()[:10]
+	require.True(t, use(t, p, d, first))
+	ticks(p, coldTicks)
+
+	k.charged.Add(5 << 20)
+	assert.True(t, use(t, p, d, second), "the kernel refuses, and the pool evicts and goes on")
+	assert.Equal(t, int64(1), p.Stats().Refusals)
+	assert.Equal(t, int64(2<<20), p.Stats().PinBudget)
+
+	k.charged.Add(1 << 20)
+	p.tick()
+	assert.Zero(t, d.charged, "idle pins give way to the other library")
+
+	k.charged.Add(-6 << 20)
+	require.True(t, use(t, p, d, alloc(t, p, 100).Bytes()))
+	p.tick()
+	assert.True(t, use(t, p, d, first))
+	assert.True(t, use(t, p, d, second))
+}
+
+func TestUnpinVoidsLeases(t *testing.T) {
+	p, d := newPool(t, Config{}), newDevice(1<<40)
+	b := alloc(t, p, 2<<20)
+	lease := pinFor(t, p, d, b.Bytes()[:10])
+	p.Unpin(d)
+	assert.Zero(t, d.charged)
+	lease.Release()
+	require.NoError(t, b.Free())
+	ticks(p, idleTicks+1)
+	assert.Empty(t, p.regions)
+	assert.Zero(t, p.Stats().Pinned)
 }

@@ -8,22 +8,25 @@
 //	           reserve  a provider's slots, pinned for as long as it is open
 //	           slab     many blocks of one size class, up to 1 MiB each
 //	           extent   one larger block
+//	         or memory of the caller's own, from [Pool.Register]
 //	block    what a buffer refers to
 //	pin      a registration of a region, or of a span of a long one, on one device
+//	account  the memlock limit, on which all pools of the process draw
 //
 // An allocation of up to 1 MiB takes a block from a cache of the current processor,
 // with no lock. If that is empty it takes one from its class's list, and if that
 // is too, the class gets a new slab, twice the size of its last. A larger
 // allocation reuses a freed extent of about its size, pages and pins included,
 // or makes one; the latest is found with no lock. At the pool's limit,
-// unused regions are given up to make room.
+// unused regions are given up to make room, and then [Pool.AllocWait] waits its turn.
 //
 // A transfer takes a hold on the block, which keeps it from being reused even if
 // it is freed, and asks for a lease. If the region has a pin, that is all. If not,
 // it is registered, after evicting pins that have been idle, least recently used
 // first. If there is still no room the transfer gets no lease, and is staged
 // through the reserve. When the kernel refuses what the budget allowed, the budget
-// drops to what is pinned, and is tried again later.
+// drops to what is pinned, and is tried again later. Reserves and a card's queues
+// come before data: they evict any pin of the process, and wait for leases to end.
 //
 // A region that has been unused for a few seconds is deregistered, and its pages
 // go back to the kernel.
@@ -41,13 +44,14 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/mempool/internal/machine"
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
-	"github.com/pinion-ps/pinion/mempool/internal/memlock"
 )
 
 // Config sets a pool's limits. The zero Config follows the machine.
 type Config struct {
-	// Limit caps the slabs and extents. The default is the machine's memory.
+	// Limit caps the slabs and extents. The default is the machine's memory, or
+	// seven eighths of the cgroup's limit if that is less.
 	Limit int64
 
 	// PinBudget caps what is pinned. The default is the memlock limit, less what
@@ -55,16 +59,35 @@ type Config struct {
 	// limit does no harm.
 	PinBudget int64
 
+	// NUMANode is where memory should come from, if the kernel agrees. If it is nil,
+	// each page comes from the node that first touches it.
+	NUMANode *int
+
+	// Debug records where each buffer was allocated, and makes Close fail with
+	// [core.ErrLeak] if some are not freed. It makes allocation far slower.
+	Debug bool
+
 	Logger *slog.Logger
 }
 
+// The bits of Pool.detour.
+const (
+	closed = 1 << iota
+	waiting
+	debugging
+)
+
 // A Pool implements [core.Allocator]. Its methods are safe for concurrent use.
 type Pool struct {
-	caches     []cache               // one for each processor
-	lastExtent atomic.Pointer[block] // the one listed last
-	closed     atomic.Bool
+	caches     []cache                    // one for each processor
+	lastExtent atomic.Pointer[block]      // the one listed last
+	detour     atomic.Uint32              // why allocating and freeing must take the mutex
 	segments   atomic.Pointer[[]*segment] // replaced, never changed, so that Hold takes no lock
+	own        atomic.Pointer[[]*region]  // likewise; in order of address
+	account    *account
 	limit      int64
+	node       int
+	placed     bool // the user chose the node
 	logger     *slog.Logger
 	stop       chan struct{}
 	stopped    chan struct{}
@@ -76,38 +99,67 @@ type Pool struct {
 	idle    []*region // extents that were freed, smallest first; hints
 	bytes   [tierCount]int64
 	budget  budget
+	devices []core.Registrar // one for each reserve
+	waiters []*waiter
+	traces  map[*block]trace // nil unless debugging
+
+	waits, refusedHints int64
+	hintsLogged         []string
 }
 
 var _ core.Allocator = (*Pool)(nil)
 
-// New makes an empty pool.
+// New makes an empty pool. It raises the soft memlock limit to the hard one.
 func New(cfg Config) (*Pool, error) {
-	if cfg.Limit < 0 || cfg.PinBudget < 0 {
-		return nil, core.Errorf(core.ErrInvalid, "the pool limit (%d) or the pin budget (%d) is negative", cfg.Limit, cfg.PinBudget)
+	process.limit.Store(machine.RaiseMemlock())
+	p, err := newOn(process, cfg)
+	if err == nil {
+		p.stop, p.stopped = make(chan struct{}), make(chan struct{})
+		go p.tend()
+	}
+	return p, err
+}
+
+// newOn makes a pool for which time passes only by tick.
+func newOn(a *account, cfg Config) (*Pool, error) {
+	if cfg.Limit < 0 || cfg.PinBudget < 0 || cfg.NUMANode != nil && *cfg.NUMANode < 0 {
+		return nil, core.Errorf(core.ErrInvalid, "the pool limit (%d), the pin budget (%d) or the NUMA node is negative", cfg.Limit, cfg.PinBudget)
 	}
 	file, err := memfd.Create("pinion-pool")
 	if err != nil {
 		return nil, fmt.Errorf("make the pool: %w", err)
 	}
+	memory := machine.Host.Memory().Usable()
 	p := &Pool{
 		caches:  newCaches(),
-		limit:   cmp.Or(cfg.Limit, memlock.Memory()),
+		account: a,
+		limit:   cmp.Or(cfg.Limit, memory),
+		node:    machine.Host.Node(),
 		logger:  cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
-		stop:    make(chan struct{}),
-		stopped: make(chan struct{}),
 		file:    file,
 		regions: map[*region]struct{}{},
-		budget:  newBudget(cfg.PinBudget),
+		// Pinned memory cannot be reclaimed, so even with no limit half is left alone.
+		budget: budget{account: a, asked: cfg.PinBudget > 0, most: cmp.Or(cfg.PinBudget, memory/2)},
+	}
+	if cfg.NUMANode != nil {
+		p.node, p.placed = *cfg.NUMANode, true
+	}
+	if cfg.Debug {
+		p.traces = map[*block]trace{}
+		p.detour.Store(debugging)
 	}
 	p.segments.Store(new([]*segment))
-	go p.tend()
+	p.own.Store(new([]*region))
+	a.join(p)
 	return p, nil
 }
 
+func (p *Pool) isClosed() bool { return p.detour.Load()&closed != 0 }
+
 // Alloc returns n bytes, aligned to 64, with undefined contents. At the pool's
-// limit the error matches [core.ErrPoolLimit].
+// limit, or while others wait for room, the error matches [core.ErrPoolLimit].
 func (p *Pool) Alloc(n int) (core.Buffer, error) {
-	if uint(n-1) < maxClassSize && !p.closed.Load() {
+	if uint(n-1) < maxClassSize && p.detour.Load() == 0 {
 		for class := classOf(n); ; {
 			b := p.popCached(procPin(), class)
 			procUnpin()
@@ -118,7 +170,7 @@ func (p *Pool) Alloc(n int) (core.Buffer, error) {
 				return core.NewBuffer(b, generation, n), nil
 			}
 		}
-	} else if b := p.lastExtent.Load(); b != nil && n > maxClassSize && b.region.fits(n) && !p.closed.Load() {
+	} else if b := p.lastExtent.Load(); b != nil && n > maxClassSize && b.region.fits(n) && p.detour.Load() == 0 {
 		if generation, ok := b.claim(); ok {
 			return core.NewBuffer(b, generation, n), nil
 		}
@@ -131,8 +183,16 @@ var errClosed = core.Errorf(core.ErrClosed, "the pool is closed")
 func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if len(p.waiters) > 0 && n > 0 {
+		return core.Buffer{}, p.errLimit(n)
+	}
+	return p.take(n, p.trace())
+}
+
+// take is called with the mutex held.
+func (p *Pool) take(n int, from trace) (core.Buffer, error) {
 	switch {
-	case p.closed.Load():
+	case p.isClosed():
 		return core.Buffer{}, errClosed
 	case n < 0:
 		return core.Buffer{}, core.Errorf(core.ErrInvalid, "allocate %d bytes: the size is negative", n)
@@ -150,6 +210,10 @@ func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 	}
 	if err != nil {
 		return core.Buffer{}, err
+	}
+	if p.traces != nil {
+		from.size, from.generation = n, generation
+		p.traces[b] = from
 	}
 	return core.NewBuffer(b, generation, n), nil
 }
@@ -169,7 +233,7 @@ func (p *Pool) Hold(mem []byte) (core.Hold, error) {
 	}
 	s, offset := p.segmentOf(mem)
 	if s == nil {
-		return nil, nil
+		return p.holdOwn(mem), nil
 	}
 	if r := s.regions[offset/granule].Load(); r != nil {
 		offset -= r.offset
@@ -191,38 +255,19 @@ func (p *Pool) Fd() int { return p.file.Fd() }
 // Close stops the pool and gives back all that is unused. Buffers that are still
 // allocated stay valid, and the last of them to be freed takes the rest with it.
 func (p *Pool) Close() error {
-	if p.closed.Swap(true) {
+	if p.detour.Or(closed)&closed != 0 {
 		return nil
 	}
-	close(p.stop)
-	<-p.stopped
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.trim(0)
-	return p.file.Close()
-}
-
-// Stats is a pool's state, in bytes unless said otherwise.
-type Stats struct {
-	Reserve, Slabs, Extents int64 // held by each tier
-	Limit                   int64
-
-	Pinned, PinnedPeak, PinBudget int64
-
-	// Counts since the pool was made.
-	Registrations, Evictions, Refusals int64
-}
-
-// Stats returns the present state.
-func (p *Pool) Stats() Stats {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	b := &p.budget
-	return Stats{
-		Reserve: p.bytes[reserveTier], Slabs: p.bytes[slabTier], Extents: p.bytes[extentTier], Limit: p.limit,
-		Pinned: b.pinned, PinnedPeak: b.peak, PinBudget: b.current(),
-		Registrations: b.registrations, Evictions: b.evictions, Refusals: b.refusals,
+	if p.stop != nil {
+		close(p.stop)
+		<-p.stopped
 	}
+	p.account.leave(p)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.serveWaiters()
+	p.trim(0)
+	return errors.Join(p.leaks(), p.file.Close())
 }
 
 // tendEvery is how often unused regions are looked for. One is given up after
@@ -250,5 +295,7 @@ func (p *Pool) tick() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.budget.tick()
+	// Another library may have pinned more, and be short of room.
+	p.evict(p.budget.pinned - p.budget.current())
 	p.trim(idleTicks)
 }

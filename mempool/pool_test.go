@@ -17,12 +17,11 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // newPool returns a pool whose time passes only by tick, and that ignores the real memlock limit.
-func newPool(t testing.TB, cfg Config) *Pool {
-	p, err := New(cfg)
+func newPool(t testing.TB, cfg Config) *Pool { return newKernel(1<<40, 4096).newPool(t, cfg) }
+
+func (k *kernel) newPool(t testing.TB, cfg Config) *Pool {
+	p, err := newOn(k.account, cfg)
 	require.NoError(t, err)
-	p.stop <- struct{}{}
-	p.budget.memlock = 1 << 40
-	p.budget.measure()
 	t.Cleanup(func() { assert.NoError(t, p.Close()) })
 	return p
 }
@@ -115,7 +114,7 @@ func TestHoldsFarMoreThanItCanPin(t *testing.T) {
 		mem := alloc(t, p, 10<<30).Bytes()
 		mem[len(mem)-1] = 1
 	}
-	assert.Equal(t, int64(100<<30), p.Stats().Extents)
+	assert.Equal(t, int64(100<<30), p.Stats().Extents.Held)
 	assert.Zero(t, p.Stats().Pinned)
 	assert.Less(t, resident(t, p), int64(32<<20))
 }
@@ -137,10 +136,10 @@ func TestSlabsGrowGeometricallyAndShrinkWhenIdle(t *testing.T) {
 		require.NoError(t, alloc(t, p, 2<<20).Free())
 		p.tick()
 	}
-	assert.Zero(t, p.Stats().Slabs)
-	assert.Equal(t, int64(2<<20), p.Stats().Extents)
+	assert.Zero(t, p.Stats().Slabs.Held)
+	assert.Equal(t, int64(2<<20), p.Stats().Extents.Held)
 	ticks(p, idleTicks+1)
-	assert.Zero(t, p.Stats().Extents)
+	assert.Zero(t, p.Stats().Extents.Held)
 	assert.Zero(t, resident(t, p))
 	assert.Equal(t, []gap{{0, minSegment}}, (*p.segments.Load())[0].gaps)
 }

@@ -13,6 +13,7 @@ const (
 	reserveTier tier = iota
 	slabTier
 	extentTier
+	ownTier // a caller's memory, which lies in no segment
 	tierCount
 )
 
@@ -29,6 +30,8 @@ type region struct {
 
 	// These are guarded by the pool's mutex.
 	pins      []*pin
+	faulty    bool // a device cannot pin such memory
+	placed    bool // it has a NUMA node of its own
 	idleTicks int
 	uses      uint64 // the sum of the blocks' generations at the last tick
 }
@@ -39,7 +42,7 @@ type region struct {
 func (p *Pool) room() int64 { return p.limit - p.bytes[slabTier] - p.bytes[extentTier] }
 
 func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
-	n := roundUp(blockSize*count, pageSize)
+	n := roundUp(blockSize*count, p.account.page)
 	if t != reserveTier && int64(n) > p.room() {
 		return nil, p.errLimit(n)
 	}
@@ -104,14 +107,27 @@ func (p *Pool) retire(r *region) {
 	case extentTier:
 		p.unlistExtent(r)
 	}
+	if r.segment != nil {
+		p.vacate(r)
+	}
+	p.bytes[r.tier] -= int64(len(r.mem))
+	delete(p.regions, r)
+	p.unmapIfDone()
+}
+
+// vacate gives a region's pages to the kernel, and its space to its segment.
+func (p *Pool) vacate(r *region) {
 	r.segment.mark(r, nil)
 	if err := memfd.Discard(r.mem); err != nil {
 		p.logger.Warn("the kernel did not take unused pool memory back", "error", err)
 	}
+	if r.placed {
+		p.hint("a NUMA node", memfd.PreferNode(r.mem, p.node))
+	}
 	r.segment.putSpace(r.offset, roundUp(len(r.mem), granule))
-	p.bytes[r.tier] -= int64(len(r.mem))
-	delete(p.regions, r)
-	p.unmapIfDone()
+	for i := range r.blocks {
+		delete(p.traces, &r.blocks[i])
+	}
 }
 
 // kill marks every block dead, or none. An allocation can win the race for one.

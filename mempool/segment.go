@@ -69,11 +69,26 @@ func (p *Pool) takeSpace(n int) (*segment, int, error) {
 		return nil, 0, core.Errorf(core.ErrPoolLimit, "allocate %s with %s mapped: %w", size(int64(n)), size(int64(mapped)), err).
 			Fix("raise the limits on address space and file size (ulimit -v and ulimit -f)")
 	}
+	p.hint("huge pages", memfd.PreferHugePages(mem))
+	if p.placed {
+		p.hint("a NUMA node", memfd.PreferNode(mem, p.node))
+	}
 	s := &segment{mem: mem, start: start, regions: make([]atomic.Pointer[region], len(mem)/granule), gaps: []gap{{0, len(mem)}}}
 	segments = append(slices.Clip(segments), s)
 	p.segments.Store(&segments)
 	offset, _ := s.takeSpace(n)
 	return s, offset, nil
+}
+
+// hint notes that the kernel refused what was only asked for speed.
+func (p *Pool) hint(what string, refusal error) {
+	if refusal == nil {
+		return
+	}
+	if p.refusedHints++; !slices.Contains(p.hintsLogged, what) {
+		p.hintsLogged = append(p.hintsLogged, what)
+		p.logger.Info("the kernel refused the pool "+what+", which costs only speed", "cause", refusal)
+	}
 }
 
 func (s *segment) takeSpace(n int) (offset int, ok bool) {
@@ -103,7 +118,7 @@ func (s *segment) putSpace(offset, n int) {
 
 // unmapIfDone unmaps the segments of a closed pool that has no region left.
 func (p *Pool) unmapIfDone() {
-	if !p.closed.Load() || len(p.regions) > 0 {
+	if !p.isClosed() || len(p.regions) > 0 {
 		return
 	}
 	for _, s := range *p.segments.Swap(new([]*segment)) {

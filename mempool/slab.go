@@ -16,6 +16,10 @@ const (
 	maxSlabSize   = 8 << 20
 	slabsInBudget = 16
 	maxSlabBlocks = 4096
+
+	// searchFrom is the block size from which looking through a class costs less
+	// than pinning a slab that it does not need.
+	searchFrom = 64 << 10
 )
 
 func classOf(n int) int {
@@ -50,23 +54,35 @@ func (p *Pool) takeBlock(n int) (*block, uint32, error) {
 				return b, generation, nil
 			}
 		}
+		if classSize(index) >= searchFrom {
+			if b, generation := c.search(); b != nil {
+				return b, generation, nil
+			}
+		}
 		if err := p.addSlab(index); err != nil {
-			// Free blocks may lie in other processors' caches.
-			for _, r := range c.slabs {
-				for i := range r.blocks {
-					if generation, ok := r.blocks[i].claim(); ok {
-						return &r.blocks[i], generation, nil
-					}
-				}
+			if b, generation := c.search(); b != nil {
+				return b, generation, nil
 			}
 			return nil, 0, err
 		}
 	}
 }
 
+// search finds a free block that lies in some processor's cache.
+func (c *class) search() (*block, uint32) {
+	for _, r := range c.slabs {
+		for i := range r.blocks {
+			if generation, ok := r.blocks[i].claim(); ok {
+				return &r.blocks[i], generation
+			}
+		}
+	}
+	return nil, 0
+}
+
 func (p *Pool) addSlab(index int) error {
 	c, blockSize := &p.classes[index], classSize(index)
-	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.allowed/slabsInBudget, p.room()/4))
+	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.share()/slabsInBudget, p.room()/4))
 	count := max(1, max(granule, min(c.next, most))/blockSize)
 	r, err := p.addRegion(slabTier, blockSize, count)
 	if err != nil {

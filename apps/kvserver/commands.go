@@ -14,6 +14,7 @@ import (
 const (
 	listenHelp  = "the HOST:PORT to listen on; port 0 takes a free one"
 	workersHelp = "how many workers take part in a round"
+	serversHelp = "how many servers share the tensors"
 	outputHelp  = "the .npy or .safetensors `FILE` to write, whole or not at all"
 	inputKey    = "the key's `NAME` for an .npy file (default \"tensor\"), or the one tensor to take from a .safetensors file"
 )
@@ -49,7 +50,7 @@ func (p program) scheduler() *cobra.Command {
 	}
 	cmd.Flags().Var(&listen, "listen", listenHelp)
 	cmd.Flags().Var(&workers, "workers", workersHelp)
-	cmd.Flags().Var(&servers, "servers", "how many servers share the tensors")
+	cmd.Flags().Var(&servers, "servers", serversHelp)
 	return cmd
 }
 

@@ -3,11 +3,16 @@ package main
 import (
 	"errors"
 	"fmt"
+	"math/bits"
+	"strings"
+	"unicode"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/settings"
+	"github.com/pinion-ps/pinion/mempool"
 )
 
 // files checks that a command was given no arguments but n files, where n is 0 or 1.
@@ -48,3 +53,66 @@ func (k *keyName) String() string {
 }
 
 func (*keyName) Type() string { return "NAME" }
+
+// A memlockLimit is the value of --memlock. It is nil without the flag.
+type memlockLimit struct{ value *int64 }
+
+// Set refuses a bare number, because ulimit counts in KiB and other sizes in bytes.
+func (m *memlockLimit) Set(text string) error {
+	switch text = strings.ToLower(strings.TrimSpace(text)); {
+	case text == "unlimited" || text == "infinity":
+		m.value = new(int64(mempool.Unlimited))
+		return nil
+	case !strings.ContainsFunc(text, unicode.IsLetter):
+		return errors.New("give a unit, as in 8MiB or 8192k, or write unlimited: ulimit -l counts in KiB")
+	}
+	n, err := settings.ParseSize(text)
+	m.value = &n
+	return err
+}
+
+func (m *memlockLimit) String() string {
+	if m.value == nil {
+		return ""
+	}
+	return fmt.Sprint(*m.value, "B")
+}
+
+func (*memlockLimit) Type() string { return "SIZE" }
+
+type pageSize int
+
+func (p *pageSize) Set(text string) error {
+	n, err := settings.ParseSize(text)
+	if err == nil && (n < 4<<10 || n > 64<<10 || bits.OnesCount64(uint64(n)) != 1) {
+		return errors.New("write a power of two from 4k to 64k")
+	}
+	*p = pageSize(n)
+	return err
+}
+
+func (p *pageSize) String() string { return fmt.Sprint(*p) }
+func (*pageSize) Type() string     { return "SIZE" }
+
+// maxPlanned limits the tensors of a plan, which maps as much address space.
+const maxPlanned = 1 << 40
+
+type tensorSizes []int64
+
+func (t *tensorSizes) Set(text string) error {
+	var total int64
+	for item := range strings.SplitSeq(text, ",") {
+		n, err := settings.ParseSize(item)
+		if err != nil {
+			return err
+		}
+		if total += min(n, maxPlanned+1); total > maxPlanned {
+			return errors.New("a plan takes up to 1 TiB of tensors")
+		}
+		*t = append(*t, n)
+	}
+	return nil
+}
+
+func (t *tensorSizes) String() string { return strings.Trim(fmt.Sprint(*t), "[]") }
+func (*tensorSizes) Type() string     { return "LIST" }

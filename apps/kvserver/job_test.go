@@ -47,6 +47,7 @@ type job struct {
 	t        testing.TB
 	dir      string
 	env      []string
+	under    []string // a command that starts each process, and then is that process
 	addr     string
 	services []*process // the scheduler, then the servers by rank
 }
@@ -119,6 +120,12 @@ type report struct {
 type status struct {
 	Present int `json:"workers_present"`
 	Waiting int `json:"workers_waiting"`
+	Servers []struct {
+		Workers    map[string]int `json:"workers"`
+		Pinned     int64          `json:"pinned_bytes"`
+		PinnedPeak int64          `json:"pinned_peak_bytes"`
+		Queues     int64          `json:"queues_bytes"`
+	} `json:"servers"`
 }
 
 func (j *job) status() (s status) {
@@ -171,7 +178,8 @@ func (j *job) start(format string, args ...any) *process { return j.prepare(form
 
 func (j *job) prepare(format string, args ...any) *process {
 	p := &process{job: j, exited: make(chan struct{})}
-	p.cmd = exec.Command(filepath.Join(binDir, "kvserver"), strings.Fields(fmt.Sprintf(format, args...))...)
+	command := slices.Concat(j.under, []string{filepath.Join(binDir, "kvserver")}, strings.Fields(fmt.Sprintf(format, args...)))
+	p.cmd = exec.Command(command[0], command[1:]...)
 	p.cmd.Dir, p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = j.dir, j.env, &p.stdout, &p.stderr
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL} // for a test binary that times out
 	return p

@@ -20,15 +20,16 @@ func TestTensorOver2GiB(t *testing.T) {
 	onEachProvider(t, func(j *job, provider string) { tensorOver2GiB(j, provider, provider == "shm") })
 }
 
-func tensorOver2GiB(j *job, provider string, store bool) {
-	const size, chunk = 2<<30 + 4<<10, 1 << 20
+// marked writes in.npy, and returns a check that a file holds a multiple of it.
+func (j *job) marked(size int64) (check func(name string, factor uint32)) {
+	const chunk = 1 << 20
 	// A mark on both sides of each range's edge shows a range that is lost or misplaced.
 	var marks []int64
 	for offset := int64(0); offset < size; offset += chunk {
 		marks = append(marks, offset, min(offset+chunk, size)-4)
 	}
 	j.sparse("in.npy", size, marks...)
-	check := func(name string, factor uint32) {
+	return func(name string, factor uint32) {
 		r := j.open(name)
 		require.Equal(j.t, []int64{size / 4}, r.Entries()[0].Shape)
 		got, want := make([]byte, chunk), make([]byte, chunk)
@@ -42,6 +43,11 @@ func tensorOver2GiB(j *job, provider string, store bool) {
 		}
 		require.NoError(j.t, os.Truncate(j.path(name), 0)) // It is still open, so removing it would free nothing.
 	}
+}
+
+func tensorOver2GiB(j *job, provider string, store bool) {
+	const size = 2<<30 + 4<<10
+	check := j.marked(size)
 	streams := func(p *process) {
 		assert.Contains(j.t, p.succeeds(), fmt.Sprintf(`"bytes":%d,"providers":[%q]`, int64(size), provider))
 		// The figure includes what the test binary held when it started the process.

@@ -3,12 +3,17 @@
 package main
 
 import (
+	"errors"
+	"fmt"
 	"os"
+	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 // verbsJob is a job in the Soft-RoCE guest, on its first device.
@@ -16,7 +21,40 @@ func verbsJob(t *testing.T, env ...string) *job {
 	if _, err := os.Stat("/sys/class/net/rdma0"); err != nil {
 		t.Skip("this test runs in the Soft-RoCE guest: see tools/softroce-vm")
 	}
-	return machine{"192.0.2.1", 3 * time.Minute, 15 * time.Second}.newJob(t, env...)
+	j := machine{"192.0.2.1", 3 * time.Minute, 15 * time.Second}.newJob(t, env...)
+	require.NoError(t, errors.Join(os.Chmod(filepath.Dir(j.dir), 0o755), os.Chmod(j.dir, 0o777)))
+	if os.Geteuid() == 0 {
+		j.memlock(8 << 20)
+	}
+	return j
+}
+
+// memlock has processes start as an ordinary user, under a hard limit of so many bytes.
+func (j *job) memlock(limit any) *job {
+	j.under = []string{"prlimit", fmt.Sprint("--memlock=", limit)}
+	if user := os.Getenv("PINION_TEST_USER"); os.Geteuid() == 0 {
+		j.under = append(j.under, "/usr/bin/setpriv", "--reuid="+user, "--regid="+user, "--clear-groups", "--pdeathsig=KILL")
+	}
+	return j
+}
+
+// card gives the variables that put tools/guest/card.c between a process and its devices.
+func card(settings ...string) []string {
+	return append(settings, "LD_PRELOAD="+filepath.Join(binDir, "card.so"), onlyVerbs)
+}
+
+// cards are Soft-RoCE as it is, and as if it charged its queues, in pages of either size.
+var cards = []struct {
+	name string
+	env  []string
+}{{"free", []string{onlyVerbs}}, {"charged", card("CARD_PAGE=4096")}, {"charged in large pages", card("CARD_PAGE=65536")}}
+
+// vmPin is what the kernel charges a process, in bytes, or 0 once it has exited.
+func (p *process) vmPin() (n int64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
+	_, rest, _ := strings.Cut(string(text), "VmPin:")
+	_, _ = fmt.Sscan(rest, &n)
+	return n << 10
 }
 
 const onlyVerbs = "PINION_PROVIDER=ibverbs"

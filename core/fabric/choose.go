@@ -26,98 +26,111 @@ func (n *Node) providerNames() []string {
 	return names
 }
 
-// join makes the link and the peer, once both sides have introduced themselves.
+// join makes the links and the peer, once both sides have introduced themselves.
 func (n *Node) join(ctx context.Context, m *meeting, theirs note, control bool, name string, h Handler) (*Peer, error) {
 	local, remote := m.Addrs()
-	var link core.Link
-	provider := "tcp"
-	if control || len(n.cfg.Providers)+len(theirs.Providers) == 0 {
-		fd, err := m.Hijack()
-		if err != nil {
-			return nil, err
-		}
-		link = socket.NewLink(fd)
-	} else {
-		var err error
-		if link, provider, err = n.choose(ctx, m, theirs.Providers, name); err != nil {
-			return nil, err
-		}
+	ours := n.providerNames()
+	order, other := ours, theirs.Providers
+	if !m.dialed {
+		order, other = other, order
 	}
-	p := newPeer(n, link, h, name)
-	p.identity, p.info, p.provider, p.control, p.local, p.remote = theirs.Identity, theirs.Data, provider, control, local, remote
-	if !m.hijacked {
-		// The kernel closes this socket when the peer dies, which a device may never notice.
-		var err error
-		if p.meeting, err = m.Hijack(); err != nil {
-			return nil, errors.Join(err, link.Close())
-		}
+	order = slices.DeleteFunc(slices.Clone(order), func(name string) bool { return !slices.Contains(other, name) })
+	var over route
+	var err error
+	switch {
+	case control || len(ours)+len(theirs.Providers) == 0:
+		var fd int
+		fd, err = m.Hijack()
+		over = route{"tcp", []core.Link{socket.NewLink(fd)}, -1}
+	case len(order) == 0:
+		err = core.Errorf(core.ErrUnavailable, "this process allows the providers [%s], and the peer [%s]",
+			strings.Join(ours, ", "), strings.Join(theirs.Providers, ", ")).Fix("give both a --provider list with one in common")
+	default:
+		over, err = n.choose(ctx, m, order, name)
 	}
+	if err != nil {
+		return nil, err
+	}
+	p := newPeer(n, over, h, name)
+	p.identity, p.info, p.control, p.local, p.remote = theirs.Identity, theirs.Data, control, local, remote
+	p.dialed, p.secret, p.providers = m.dialed, m.secret, order
 	n.attach(p)
 	return p, nil
 }
 
-// choose tries the providers that both sides allow, in the dialer's order.
-func (n *Node) choose(ctx context.Context, m *meeting, theirs []string, peer string) (core.Link, string, error) {
-	ours := n.providerNames()
-	order := ours
-	if !m.dialed {
-		order = theirs
-	}
+// choose tries providers that both sides allow, in the order given.
+func (n *Node) choose(ctx context.Context, m *meeting, order []string, peer string) (route, error) {
 	var failures []error
-	for _, name := range order {
-		i := slices.Index(ours, name)
-		if i < 0 || !slices.Contains(theirs, name) {
-			continue
+	for i, name := range order {
+		// A provider that hangs must leave time for those after it, and the last to say why it failed.
+		limit := n.handshakeTimeout() * 2 / 5
+		if i == len(order)-1 {
+			limit = n.handshakeTimeout() * 9 / 10
 		}
-		link, failure, err := n.try(ctx, m, n.cfg.Providers[i])
+		within, cancel := context.WithTimeout(ctx, limit)
+		links, failure, err := n.try(within, m, n.cfg.Providers[slices.Index(n.providerNames(), name)])
+		cancel()
 		if failure != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", name, failure))
 		}
 		if err != nil {
-			return nil, "", errors.Join(append(failures, err)...)
+			return route{}, errors.Join(append(failures, err)...)
 		}
-		if link != nil {
+		if links != nil {
 			n.logFall(name, peer, failures)
-			return link, name, nil
+			return m.route(name, links)
 		}
 		if m.hijacked {
 			break
 		}
 	}
-	if len(failures) == 0 {
-		return nil, "", core.Errorf(core.ErrUnavailable, "this process allows the providers [%s], and the peer [%s]",
-			strings.Join(ours, ", "), strings.Join(theirs, ", ")).Fix("give both a --provider list with one in common")
-	}
-	return nil, "", core.Errorf(core.ErrUnavailable, "no allowed provider works:\n%w", errors.Join(failures...))
+	return route{}, core.Errorf(core.ErrUnavailable, "no allowed provider works:\n%w", errors.Join(failures...))
 }
 
-// try returns a link that has passed its trial, or why this provider failed, or
+// route ends the meeting. Its socket is kept, because the kernel closes it when the
+// peer dies, which a device may never notice, and because a move needs it.
+func (m *meeting) route(provider string, links []core.Link) (route, error) {
+	r := route{provider, links, -1}
+	if m.hijacked {
+		return r, nil
+	}
+	var err error
+	if r.meeting, err = m.Hijack(); err != nil {
+		return route{}, errors.Join(err, r.close())
+	}
+	return r, nil
+}
+
+// try returns links that have passed their trial, or why this provider failed, or
 // the error that broke the meeting.
-func (n *Node) try(ctx context.Context, m *meeting, p core.Provider) (link core.Link, failure, err error) {
+func (n *Node) try(ctx context.Context, m *meeting, p core.Provider) (links []core.Link, failure, err error) {
 	endpoint, failure := n.endpoint(p)
 	if failure, err = m.agree(stepOpened, failure); failure != nil || err != nil {
 		return nil, failure, err
 	}
-	// A provider that hangs must leave time for those after it.
-	ctx, cancel := context.WithTimeout(ctx, n.handshakeTimeout()/3)
-	defer cancel()
 	agree := func(ours error) (error, error) {
 		if m.hijacked {
 			return ours, nil
 		}
 		return m.agree(stepVerdict, ours)
 	}
-	link, failure = endpoint.Connect(ctx, m)
-	connected := failure == nil
+	link, failure := endpoint.Connect(ctx, m)
+	if failure == nil {
+		links = []core.Link{link}
+		if striped, ok := link.(core.Striped); ok {
+			links = append(links, striped.Rails()...)
+		}
+	}
+	if len(links) > core.MaxRails {
+		failure = core.Errorf(core.ErrLimit, "it made %d rails, and the limit is %d", len(links), core.MaxRails)
+	}
 	if failure, err = agree(failure); failure == nil && err == nil {
 		failure, err = agree(trial(ctx, link))
 	}
 	if failure == nil && err == nil {
-		return link, nil, nil
+		return links, nil, nil
 	}
-	if connected {
-		_ = link.Close()
-	}
+	_ = route{links: links, meeting: -1}.close()
 	return nil, failure, err
 }
 

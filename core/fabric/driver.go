@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"errors"
 	"runtime"
 	"slices"
 	"sync"
@@ -8,8 +9,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/pinion-ps/pinion/core"
 )
 
 // eventsEvery is how often a spinning driver asks epoll when no tensor depends on
@@ -39,9 +38,10 @@ type driver struct {
 	// The rest belongs to the goroutine whose turn it is.
 	running    []func()
 	peers      []*Peer
+	rails      []*rail
 	watches    map[int32]*watch
 	queues     []*watch // of polled links
-	sockets    int      // peers that carry tensors and are not polled
+	sockets    int      // rails that carry tensors and are not polled
 	passes     uint32
 	heavy      bool // the last pass took long, so the clock is worth reading
 	crowded    bool // the last yield ran another process
@@ -51,8 +51,8 @@ type driver struct {
 
 // A watch is one descriptor in the poller.
 type watch struct {
-	peers  []*Peer
-	hangup bool // it is the connection on which the peers met, and only its end matters
+	rails []*rail
+	met   *Peer // if it is the socket on which that peer was met
 }
 
 func (d *driver) start(tick time.Duration) (err error) {
@@ -120,12 +120,12 @@ func (d *driver) pass() bool {
 		worked = d.events()
 	}
 	for _, q := range d.queues {
-		q.peers[0].polled.Poll()
+		q.rails[0].polled.Poll()
 	}
-	for _, p := range d.peers {
+	for _, r := range d.rails {
 		// With one socket, reading it costs no more than asking epoll about it.
-		if p.polled != nil || p.readable || d.sockets == 1 && !p.control {
-			worked = p.receive() || worked
+		if r.polled != nil || r.readable || d.sockets == 1 && !r.peer.control {
+			worked = r.receive() || worked
 		}
 	}
 	if d.attention.Load() {
@@ -158,18 +158,14 @@ func (d *driver) runTasks() bool {
 func (d *driver) events() bool {
 	events := d.poller.ready()
 	for _, e := range events {
-		w := d.watches[e.Fd]
-		if w == nil {
-			continue
-		}
-		switch p := w.peers[0]; {
-		case w.hangup:
-			p.hungUp = true
-			p.busy.Store(true)
-		case p.polled != nil:
-			p.polled.Ack()
+		switch w := d.watches[e.Fd]; {
+		case w == nil:
+		case w.met != nil:
+			w.met.readSignals()
+		case w.rails[0].polled != nil:
+			w.rails[0].polled.Ack()
 		default:
-			p.readable = true
+			w.rails[0].readable = true
 		}
 	}
 	return len(events) > 0
@@ -178,7 +174,7 @@ func (d *driver) events() bool {
 // arm prepares every link for sleep, and reports whether work turned up meanwhile.
 func (d *driver) arm() bool {
 	for _, q := range d.queues {
-		q.peers[0].polled.Arm()
+		q.rails[0].polled.Arm()
 	}
 	d.eventsDue = true
 	return d.pass()
@@ -186,75 +182,69 @@ func (d *driver) arm() bool {
 
 func (d *driver) add(p *Peer) {
 	d.peers = append(d.peers, p)
-	events := uint32(unix.EPOLLIN)
-	if p.polled == nil {
-		events |= unix.EPOLLOUT
-		p.readable = true
-		if !p.control {
-			d.sockets++
-		}
-	}
-	fd := p.link.Fd()
-	w := d.watches[int32(fd)]
-	var err error
-	if w == nil {
-		w = &watch{}
-		d.watches[int32(fd)] = w
-		if p.polled != nil {
-			d.queues = append(d.queues, w)
-		}
-		err = d.poller.add(fd, events)
-	}
-	w.peers = append(w.peers, p)
-	if p.meeting >= 0 && err == nil {
-		d.watches[int32(p.meeting)] = &watch{peers: []*Peer{p}, hangup: true}
-		err = d.poller.add(p.meeting, 0)
-	}
-	if err != nil {
+	if err := d.watch(p); err != nil {
 		p.Abort(err)
 	}
 }
 
 func (d *driver) remove(p *Peer) {
-	isPeer := func(q *Peer) bool { return q == p }
-	d.peers = slices.DeleteFunc(d.peers, isPeer)
-	if p.polled == nil && !p.control {
-		d.sockets--
+	d.peers = slices.DeleteFunc(d.peers, func(q *Peer) bool { return q == p })
+	d.unwatch(p)
+}
+
+// watch starts reading a peer's rails.
+func (d *driver) watch(p *Peer) (err error) {
+	d.rails = append(d.rails, p.rails...)
+	for _, r := range p.rails {
+		events := uint32(unix.EPOLLIN)
+		if r.polled == nil {
+			events |= unix.EPOLLOUT
+			r.readable = true
+			if !p.control {
+				d.sockets++
+			}
+		}
+		fd := r.link.Fd()
+		w := d.watches[int32(fd)]
+		if w == nil {
+			w = &watch{}
+			d.watches[int32(fd)] = w
+			if r.polled != nil {
+				d.queues = append(d.queues, w)
+			}
+			err = errors.Join(err, d.poller.add(fd, events))
+		}
+		w.rails = append(w.rails, r)
 	}
-	for _, fd := range []int{p.link.Fd(), p.meeting} {
+	if p.meeting >= 0 {
+		d.watches[int32(p.meeting)] = &watch{met: p}
+		err = errors.Join(err, d.poller.add(p.meeting, unix.EPOLLIN))
+	}
+	return err
+}
+
+// unwatch does nothing for a peer whose rails are closed.
+func (d *driver) unwatch(p *Peer) {
+	if p.first.link == nil {
+		return
+	}
+	ofPeer := func(r *rail) bool { return r.peer == p }
+	d.rails = slices.DeleteFunc(d.rails, ofPeer)
+	fds := []int{p.meeting}
+	for _, r := range p.rails {
+		if fds = append(fds, r.link.Fd()); r.polled == nil && !p.control {
+			d.sockets--
+		}
+	}
+	for _, fd := range fds {
 		w := d.watches[int32(fd)]
 		if w == nil {
 			continue
 		}
-		if w.peers = slices.DeleteFunc(w.peers, isPeer); len(w.peers) == 0 {
+		if w.rails = slices.DeleteFunc(w.rails, ofPeer); len(w.rails) == 0 {
 			d.poller.remove(fd)
 			delete(d.watches, int32(fd))
 			d.queues = slices.DeleteFunc(d.queues, func(q *watch) bool { return q == w })
 		}
 	}
-}
-
-// A dead or stopped peer is given up after silentTicks ticks with no byte from it,
-// which leaves a tick of the timeout for telling the callers.
-const (
-	ticksPerTimeout = 8
-	silentTicks     = 6
-)
-
-// tick asks a silent peer for a sign of life. Asking, rather than expecting
-// heartbeats, lets the two sides have different timeouts.
-func (p *Peer) tick() {
-	if p.heard {
-		p.heard, p.silence = false, 0
-		return
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.silence++; p.silence < silentTicks {
-		p.queue(framePing)
-		return
-	}
-	silent := (silentTicks * p.node.driver.interval).Round(time.Millisecond)
-	p.fail(core.Errorf(core.ErrPeerLost, "%s has not answered for %v", p, silent).
-		Fix("check whether its process is stopped or its host is cut off; if it is only slow, raise --peer-timeout"))
 }

@@ -35,10 +35,14 @@ const (
 	frameKey   // address, key; address is 0 if it cannot be pinned
 	frameUnkey // the oldest key has been used
 
+	// Peers that can move, or have several rails, confirm what has arrived.
+	frameLanded // answers the oldest put or unkey
+	frameSeen   // count: of the bytes of kept frames
+
 	frameKinds
 )
 
-var frameFields = [frameKinds]int{frameRelease: 1, frameRevoke: 1, frameWant: 5, framePut: 2, frameAsk: 3, frameKey: 2}
+var frameFields = [frameKinds]int{frameRelease: 1, frameRevoke: 1, frameWant: 5, framePut: 2, frameAsk: 3, frameKey: 2, frameSeen: 1}
 
 // Limits of one message and one peer.
 const (
@@ -61,7 +65,7 @@ const (
 	// message waits behind.
 	maxPiece = core.MaxPin
 
-	// maxPieces is the credit of a peer: how many pieces it may have asked for,
+	// maxPieces is the credit of a rail: how many pieces it may have asked for,
 	// and how many keys it may hold. The answer to a piece returns its credit.
 	maxPieces = 32
 )
@@ -117,7 +121,7 @@ type offer struct {
 	slot  uint32
 	flags uint32
 	size  uint64
-	where [3]uint64 // a core.Place if mapped; address and key if keyed
+	where [3]uint64 // a core.Place if mapped; address, key and count of moves if keyed
 }
 
 const (

@@ -83,12 +83,15 @@ func FuzzFrames(f *testing.F) {
 	f.Add(slices.Concat(lend(0), frame(framePing, ""), frame(frameData, "data"), frame(frameGoodbye, "")), uint8(7))
 	f.Add(slices.Concat(lend(offerWritable|offerPinnable), frame(frameRevoke, "", 0), frame(frameKey, "", 1, 2)), uint8(47))
 
+	f.Add(slices.Concat(lend(offerWritable), frame(frameLanded, ""), frame(frameSeen, "", 88), frame(frameLanded, "")), uint8(1))
+
 	n := startNode(f, Config{})
 	f.Fuzz(func(t *testing.T, b []byte, step uint8) {
 		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 		require.NoError(t, err)
 		u := &user{down: make(chan error, 1)}
-		p := newPeer(n.Node, &script{fd, b, 1 + int(step)}, u, "a fuzzer")
+		p := newPeer(n.Node, route{"script", []core.Link{&script{fd, b, 1 + int(step)}}, -1}, u, "a fuzzer")
+		p.confirms = step%2 == 1
 		memory := make([]byte, 48)
 		grants := []*Grant{{Memory: memory[:16]}, {Memory: memory[16:32], Writable: true}}
 		require.NoError(t, p.Post(Message{Grants: grants}))

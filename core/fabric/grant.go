@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
 )
@@ -65,9 +64,14 @@ func (g *Grant) revoke(why error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if g.open.Load() {
-		g.quarantined = p.grants.entries[g.slot].exposed
+		e := &p.grants.entries[g.slot]
+		if e.exposed && (e.hold == nil || !e.hold.Pooled()) {
+			p.halt()
+			e.exposed = false
+		}
+		g.quarantined = e.exposed
 		p.withdraw(g.slot, why)
-		p.queue(frameRevoke, uint64(g.slot))
+		p.first.queue(frameRevoke, uint64(g.slot))
 	}
 }
 
@@ -86,40 +90,6 @@ type grantTable struct {
 	entries []grantEntry
 	free    []uint32
 }
-
-// A pin is a hold on a buffer and a lease on part of it. Either may be nil.
-type pin struct {
-	hold  core.Hold
-	lease core.Lease
-}
-
-func (p pin) release() {
-	if p.lease != nil {
-		p.lease.Release()
-	}
-	if p.hold != nil {
-		p.hold.Release()
-	}
-}
-
-// tryPin returns the zero pin if mem has to be streamed.
-func (p *Peer) tryPin(mem []byte) pin {
-	if p.writer == nil {
-		return pin{}
-	}
-	hold, _ := p.node.cfg.Allocator.Hold(mem)
-	if hold == nil {
-		return pin{}
-	}
-	lease := hold.Pin(p.writer.Registrar(), mem)
-	if lease == nil {
-		hold.Release()
-		return pin{}
-	}
-	return pin{hold, lease}
-}
-
-func address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
 // Everything below is called with mu held.
 
@@ -143,15 +113,19 @@ func (p *Peer) openGrant(g *Grant) (offer, error) {
 	}
 	switch {
 	case hold == nil:
-	case p.mapper != nil:
+	case p.mapper != nil && hold.Pooled():
 		at := hold.Place(e.mem)
 		o.flags |= offerMapped
 		o.where, e.exposed = [3]uint64{at.Segment, at.Size, at.Offset}, true
-	case p.writer != nil && g.Writable:
+	case g.Writable:
 		o.flags |= offerPinnable
-		if e.lease = hold.Pinned(p.writer.Registrar(), e.mem); e.lease != nil {
+		// A key would expose a caller's own memory for as long as the peer takes to begin.
+		if writer := p.first.writer; writer != nil && hold.Pooled() {
+			e.lease = hold.Pinned(writer.Registrar(), e.mem)
+		}
+		if e.lease != nil {
 			o.flags |= offerKeyed
-			o.where, e.exposed = [3]uint64{address(e.mem), e.lease.Keys().Remote}, true
+			o.where, e.exposed = [3]uint64{address(e.mem), e.lease.Keys().Remote, p.move.count}, true
 		}
 	}
 	if last := len(t.free) - 1; last >= 0 {
@@ -169,12 +143,14 @@ func (p *Peer) openGrant(g *Grant) (offer, error) {
 // withdraw stops this process from touching a grant's memory, and tells its user.
 func (p *Peer) withdraw(slot uint32, err error) {
 	e := &p.grants.entries[slot]
-	if p.moves.serving == slot+1 {
-		p.outbox.spill()
-		p.moves.serving = 0
-	}
-	if l := &p.landing; !l.fetch && l.slot == slot {
-		l.mem = nil
+	for _, r := range p.rails {
+		if r.serving == slot+1 {
+			r.outbox.spill()
+			r.serving = 0
+		}
+		if l := &r.landing; !l.fetch && l.slot == slot {
+			l.mem = nil
+		}
 	}
 	if g := e.user; g != nil {
 		g.err = err
@@ -206,6 +182,15 @@ func (p *Peer) takeMappedHolds() (holds []core.Hold) {
 	return holds
 }
 
+// unkeyGrants ends the grants' leases, which were on a link that is now closed.
+func (p *Peer) unkeyGrants() {
+	for i := range p.grants.entries {
+		e := &p.grants.entries[i]
+		pin{lease: e.lease}.release()
+		e.lease, e.exposed = nil, false
+	}
+}
+
 func (p *Peer) dropGrants() {
 	for slot := range p.grants.entries {
 		if p.grants.entries[slot].used {
@@ -221,95 +206,4 @@ func (p *Peer) onRelease(slot uint64) error {
 	}
 	p.endGrant(uint32(slot), nil)
 	return nil
-}
-
-// granted returns one piece of a grant, or nil if the grant was revoked.
-func (p *Peer) granted(slot, offset, size uint64, write bool) ([]byte, error) {
-	if slot < uint64(len(p.grants.entries)) {
-		e := &p.grants.entries[slot]
-		if e.used && e.writable == write && size > 0 && size <= maxPiece && offset <= e.size && size <= e.size-offset {
-			if e.mem == nil {
-				return nil, nil
-			}
-			return e.mem[offset : offset+size], nil
-		}
-	}
-	return nil, violation("a request for %d bytes at %d that grant %d does not allow", size, offset, slot)
-}
-
-func (p *Peer) onPut(slot, offset uint64, size int) error {
-	mem, err := p.granted(slot, offset, uint64(size), true)
-	if err == nil {
-		p.startLanding(landing{left: size, mem: mem, slot: uint32(slot)})
-	}
-	return err
-}
-
-func (p *Peer) onAsk(slot, offset, size uint64) error {
-	mem, err := p.granted(slot, offset, size, true)
-	if err != nil {
-		return err
-	}
-	if p.moves.keys.len() == maxPieces {
-		return violation("a request for more than %d keys", maxPieces)
-	}
-	pin := p.tryPin(mem)
-	if pin.lease == nil {
-		p.queue(frameKey, 0, 0)
-		return nil
-	}
-	p.grants.entries[slot].exposed = true
-	p.moves.keys.push(pin)
-	p.queue(frameKey, address(mem), pin.lease.Keys().Remote)
-	return nil
-}
-
-func (p *Peer) onUnkey() error {
-	if p.moves.keys.len() == 0 {
-		return violation("back a key that it did not have")
-	}
-	p.moves.keys.pop().release()
-	return nil
-}
-
-// A want is the peer's request for one piece of a grant.
-type want struct{ slot, offset, size, addr, key uint64 }
-
-func (p *Peer) onWant(w want) error {
-	if p.moves.wants.len() == maxPieces {
-		return violation("requests for more than %d pieces at once", maxPieces)
-	}
-	p.moves.wants.push(w)
-	p.attend()
-	return nil
-}
-
-// serveWant answers the oldest want, and reports whether it could.
-func (p *Peer) serveWant() bool {
-	m := &p.moves
-	w := *m.wants.at(0)
-	mem, err := p.granted(w.slot, w.offset, w.size, false)
-	if err != nil {
-		p.lose(err)
-		return false
-	}
-	var pin pin
-	if w.addr != 0 {
-		pin = p.tryPin(mem)
-	}
-	switch {
-	case mem == nil:
-		p.queue(frameRefused)
-	case pin.lease == nil:
-		p.stream(mem, frameData)
-		m.serving = uint32(w.slot) + 1
-	case p.writeRemote(piece{mem: mem, pin: pin, addr: w.addr, key: w.key}):
-		p.grants.entries[w.slot].exposed = true
-		p.queue(framePlaced)
-	default:
-		pin.release()
-		return false
-	}
-	m.wants.pop()
-	return true
 }

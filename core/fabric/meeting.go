@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -32,6 +33,10 @@ type note struct {
 	Control   bool     `json:"control,omitempty"`
 	Data      []byte   `json:"data,omitempty"`
 
+	Received uint64 `json:"received,omitempty"`
+	Planned  bool   `json:"planned,omitempty"`
+	PassOver bool   `json:"pass_over,omitempty"`
+
 	Error       string `json:"error,omitempty"`
 	Unavailable bool   `json:"unavailable,omitempty"`
 }
@@ -45,6 +50,8 @@ const (
 	stepOpened  step = "opened"
 	stepData    step = "data"
 	stepVerdict step = "verdict"
+	stepMove    step = "move"
+	stepAgain   step = "again"
 )
 
 func readNote(r io.Reader) (n note, err error) {
@@ -145,6 +152,19 @@ func (m *meeting) Exchange(_ context.Context, ours []byte) ([]byte, error) {
 		return nil, violation("the handshake step %q in place of an exchange", n.Step)
 	}
 	return n.Data, nil
+}
+
+func (m *meeting) Trial(ctx context.Context, link core.Link) error {
+	var ours []byte
+	failure := trial(ctx, link)
+	if failure != nil {
+		ours = fmt.Appendf(nil, "%.2000s", failure)
+	}
+	theirs, err := m.Exchange(ctx, ours)
+	if failure == nil && len(theirs) > 0 {
+		failure = fmt.Errorf("on the peer: %s", theirs)
+	}
+	return cmp.Or(err, failure)
 }
 
 // agree tells the peer how a step went here, and learns how it went there. The

@@ -14,6 +14,10 @@
 //	a link with remote writes, pinned   written by the device, with no copy
 //	anything else                       streamed through the link
 //
+// A provider may give a peer several links, its rails, over which large transfers
+// are spread. When one fails the peers find a new route, on any provider that both
+// allow, and every message still arrives once and in order.
+//
 // # The driver
 //
 // One goroutine at a time, the driver, reads the links and makes every call to
@@ -67,8 +71,8 @@ type Config struct {
 	// PeerTimeout is the longest that a dead or stopped peer goes unnoticed.
 	PeerTimeout time.Duration
 
-	// Interface is passed to providers; see [core.Env].
-	Interface string
+	// Network is passed to providers.
+	core.Network
 
 	Logger *slog.Logger
 }
@@ -103,6 +107,7 @@ type Node struct {
 
 	openMu    sync.Mutex
 	endpoints map[string]core.Endpoint
+	expected  int
 
 	counters counters
 }
@@ -114,6 +119,9 @@ func New(cfg Config) (*Node, error) {
 	}
 	if cfg.PeerTimeout < 0 {
 		return nil, core.Errorf(core.ErrInvalid, "the peer timeout is negative: %v", cfg.PeerTimeout)
+	}
+	if cfg.ServiceLevel > core.MaxServiceLevel {
+		return nil, core.Errorf(core.ErrInvalid, "the service level is %d, and the highest is %d", cfg.ServiceLevel, core.MaxServiceLevel)
 	}
 	cfg.Job = cmp.Or(cfg.Job, DefaultJob)
 	cfg.PeerTimeout = cmp.Or(cfg.PeerTimeout, DefaultPeerTimeout)
@@ -147,6 +155,14 @@ func New(cfg Config) (*Node, error) {
 
 // Identity is random, and differs each time a node starts.
 func (n *Node) Identity() string { return n.identity }
+
+// Expect says how many peers the node will exchange tensors with, so that providers
+// opened from now on can size their queues for them. More may still connect.
+func (n *Node) Expect(peers int) {
+	n.openMu.Lock()
+	defer n.openMu.Unlock()
+	n.expected = min(max(peers, 0), MaxPeers)
+}
 
 // Run has the driver call f soon, after the functions given before it.
 // Once the node is closed, f is not called.
@@ -234,7 +250,7 @@ func (n *Node) endpoint(p core.Provider) (core.Endpoint, error) {
 	if e := n.endpoints[p.Name()]; e != nil {
 		return e, nil
 	}
-	e, err := p.Open(core.Env{Allocator: n.cfg.Allocator, Logger: n.cfg.Logger, Interface: n.cfg.Interface})
+	e, err := p.Open(core.Env{Allocator: n.cfg.Allocator, Logger: n.cfg.Logger, Network: n.cfg.Network, Peers: n.expected})
 	if err == nil {
 		n.endpoints[p.Name()] = e
 	}

@@ -19,46 +19,49 @@ type Peer struct {
 	node          *Node
 	handler       Handler
 	name          atomic.Pointer[string]
+	way           atomic.Pointer[way]
 	identity      string
 	info          []byte
-	provider      string
 	local, remote netip.AddrPort
 	control       bool // it carries no tensors
-	meeting       int  // the socket on which the peers met, or -1 if the link took it
 
-	link   core.Link
-	polled core.Polled       // the same link, or nil
-	mapper core.Mapper       // the same link, or nil
-	writer core.RemoteWriter // the same link, or nil
+	// What a move needs of the first handshake.
+	dialed    bool
+	secret    []byte
+	providers []string // that both sides allow, best first
 
 	busy atomic.Bool // the driver should call work
 	gone chan struct{}
 
 	// These belong to the driver.
-	inbox    inbox
-	readable bool
-	heard    bool
 	hungUp   bool
+	answered bool // a ping on the meeting's socket, since the last tick
 	ended    bool
-	silence  int
+
+	// The driver changes these with mu held, and so may read them without.
+	rails    []*rail
+	first    rail
+	mapper   core.Mapper // the first rail's link, or nil
+	meeting  int         // the socket on which the peers met, or -1
+	movable  bool        // a failed link can be replaced
+	confirms bool        // puts are answered by frameLanded
 
 	mu      sync.Mutex
 	err     error // set once; nothing is sent after it
-	broken  bool  // the driver is to close the link
+	broken  bool  // the driver is to close the links for good
+	stalled bool  // the links take nothing: the peer is broken, or moves
 	letGo   bool  // the peer is known to have stopped touching our memory
-	outbox  outbox
-	landing landing
 	grants  grantTable
 	windows []window
-	moves   moves
+	transfers
+	replay replay
+	move   move
 }
 
-func newPeer(n *Node, link core.Link, handler Handler, name string) *Peer {
-	p := &Peer{node: n, link: link, handler: handler, meeting: -1, gone: make(chan struct{})}
+func newPeer(n *Node, over route, handler Handler, name string) *Peer {
+	p := &Peer{node: n, handler: handler, gone: make(chan struct{})}
 	p.SetName(name)
-	p.polled, _ = link.(core.Polled)
-	p.mapper, _ = link.(core.Mapper)
-	p.writer, _ = link.(core.RemoteWriter)
+	p.setRails(over)
 	return p
 }
 
@@ -69,8 +72,11 @@ func (p *Peer) SetName(name string) { p.name.Store(&name) }
 func (p *Peer) String() string { return fmt.Sprintf("%s at %v", *p.name.Load(), p.remote) }
 
 // Provider names the provider in use. It is "tcp" for peers that kept the
-// connection on which they met.
-func (p *Peer) Provider() string { return p.provider }
+// connection on which they met. It may change when a link fails.
+func (p *Peer) Provider() string { return p.way.Load().provider }
+
+// Rails is how many links large transfers are spread over.
+func (p *Peer) Rails() int { return p.way.Load().rails }
 
 // Identity is the peer's [Node.Identity].
 func (p *Peer) Identity() string { return p.identity }
@@ -83,15 +89,7 @@ func (p *Peer) Addrs() (local, remote netip.AddrPort) { return p.local, p.remote
 
 // InlineLimit is the size up to which a payload arrives sooner inside a message
 // than under a grant. It trades copies against a round trip.
-func (p *Peer) InlineLimit() int {
-	switch {
-	case p.mapper != nil:
-		return 2 << 10
-	case p.writer != nil:
-		return 8 << 10
-	}
-	return 32 << 10
-}
+func (p *Peer) InlineLimit() int { return p.way.Load().inline }
 
 // Err says why the connection ended, or is nil.
 func (p *Peer) Err() error {
@@ -107,7 +105,7 @@ func (p *Peer) Leave() {
 	defer p.mu.Unlock()
 	if p.err == nil {
 		// The peer answers by closing the link.
-		p.queue(frameGoodbye)
+		p.first.queue(frameGoodbye)
 		p.err = core.Errorf(core.ErrClosed, "the connection to %s was closed", p)
 	}
 }
@@ -135,13 +133,17 @@ func (p *Peer) Abort(reason error) {
 
 // lose fails the peer for a fault of the link or of the protocol. mu is held.
 func (p *Peer) lose(cause error) {
-	if errors.Is(cause, io.EOF) || errors.Is(cause, unix.ECONNRESET) || errors.Is(cause, unix.EPIPE) {
+	if hungUp(cause) && !errors.Is(cause, core.ErrUnavailable) {
 		p.letGo = true
 		p.fail(core.Errorf(core.ErrPeerLost, "lost %s: its connection ended without a goodbye", p).
 			Fix("its process was killed, crashed, or gave this one up for dead: see its log"))
 		return
 	}
-	p.fail(core.Errorf(core.ErrPeerLost, "lost %s (%s): %w", p, p.provider, cause))
+	p.fail(core.Errorf(core.ErrPeerLost, "lost %s (%s): %w", p, p.Provider(), cause))
+}
+
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
 }
 
 // fail keeps the first error, and has the driver close the link. mu is held.
@@ -149,7 +151,7 @@ func (p *Peer) fail(err error) {
 	if p.err == nil {
 		p.err = err
 	}
-	p.broken = true
+	p.broken, p.stalled = true, true
 	p.attend()
 }
 
@@ -164,7 +166,7 @@ func (p *Peer) attend() {
 func (p *Peer) work() bool {
 	if p.hungUp {
 		// The peer's last words may still be on the link.
-		if p.Err() == nil && p.receive() {
+		if p.Err() == nil && p.first.link != nil && p.first.receive() {
 			return true
 		}
 		p.Abort(io.EOF)
@@ -175,17 +177,22 @@ func (p *Peer) work() bool {
 		p.end()
 		return true
 	}
-	worked := p.pump()
+	var worked bool
+	if p.stalled {
+		worked = p.advanceMove()
+	} else {
+		worked = p.pump()
+	}
 	worked = p.report() || worked
-	if !p.broken && p.outbox.backlog() == 0 && p.moves.idle() {
+	if !p.broken && (p.move.cancel != nil && p.move.found == nil || !p.stalled && p.idle()) {
 		p.busy.Store(false)
 	}
-	worked = worked || p.broken
+	worked = worked || p.broken || p.stalled && p.move.cancel == nil
 	p.mu.Unlock()
 	return worked
 }
 
-// end closes the link and fails all that waits on it.
+// end closes the links and fails all that waits on them.
 func (p *Peer) end() {
 	p.ended = true
 	p.node.driver.remove(p)
@@ -193,25 +200,31 @@ func (p *Peer) end() {
 	p.mu.Lock()
 	var err error
 	if holds := p.takeMappedHolds(); len(holds) > 0 {
+		p.first.link = nil
 		err = p.mapper.Detach(func() {
 			for _, h := range holds {
 				h.Release()
 			}
 		})
-	} else {
-		err = p.link.Close()
+	}
+	err = errors.Join(err, p.closeRails())
+	if p.move.cancel != nil {
+		p.move.cancel()
+	}
+	if p.move.found != nil {
+		err = errors.Join(err, p.move.found.close())
 	}
 	// Only now is a device sure to have stopped, so only now may memory be reused.
-	p.dropMoves()
+	p.dropTransfers()
 	p.dropGrants()
-	p.windows, p.landing = nil, landing{}
-	p.outbox.drop()
+	p.windows, p.replay = nil, replay{}
+	p.first.outbox.wake()
 	p.report()
 	cause := p.err
 	p.mu.Unlock()
 
 	if p.meeting >= 0 {
-		err = errors.Join(err, unix.Close(p.meeting))
+		err = errors.Join(err, closeSocket(p.meeting))
 	}
 	if err != nil {
 		p.node.cfg.Logger.Warn("closing a link failed", "peer", p.String(), "error", err)

@@ -8,7 +8,8 @@ type piece struct {
 	mem      []byte
 	size     int
 	pin
-	windowed  bool // it keeps the window at slot busy
+	rail      *rail // that counts it in its load
+	windowed  bool  // it keeps the window at slot busy
 	slot      uint32
 	offset    int
 	addr, key uint64 // where a remote write goes; addr is 0 if there is none
@@ -16,81 +17,87 @@ type piece struct {
 	asked     bool   // the key must be given back
 }
 
-// moves is what is under way with one peer.
-type moves struct {
-	// Of our transfers, on the peer's grants.
-	queued    transferList // not yet all cut into pieces
-	finished  transferList
-	fetches   fifo[piece] // asked for
-	puts      fifo[piece] // waiting for a key or for the link
-	streaming piece       // the put whose body is in the outbox
-
-	// Of the peer's transfers, on our grants.
-	wants   fifo[want]
-	keys    fifo[pin]
-	serving uint32 // 1 + the grant whose bytes are in the outbox, or 0
-
-	writes  fifo[piece] // remote writes that the device has not finished
-	written uint64
-	turn    bool // alternates between wants and puts
+// transfers are those that this side has started with one peer.
+type transfers struct {
+	queued   transferList // not yet all cut into pieces
+	again    fifo[piece]  // were under way when a link failed
+	finished transferList
 }
 
 // idle is true if only a frame from the peer can lead to more work.
-func (m *moves) idle() bool {
-	return m.queued.first == nil && m.finished.first == nil && !m.streaming.windowed && m.serving == 0 &&
-		m.puts.len() == 0 && m.wants.len() == 0 && m.writes.len() == 0
+func (p *Peer) idle() bool {
+	for _, r := range p.rails {
+		if !r.idle() || r.outbox.backlog() > 0 {
+			return false
+		}
+	}
+	return p.queued.first == nil && p.again.len() == 0 && p.finished.first == nil
 }
 
-// pump moves about one piece's worth of bytes, and reports whether anything happened.
+// pump moves about one piece's worth of bytes on each rail, and reports whether anything happened.
 func (p *Peer) pump() bool {
-	m := &p.moves
-	if m.idle() || p.err != nil {
-		return p.flush()
+	worked := p.err == nil && p.cut()
+	p.node.driver.heavy = p.node.driver.heavy || worked
+	for _, r := range p.rails {
+		worked = r.pump() || worked
 	}
-	worked := p.cut()
-	for m.writes.len() > 0 && m.written < p.writer.Written() {
-		m.written++
-		p.endPiece(m.writes.pop(), nil)
+	return worked
+}
+
+func (r *rail) pump() (worked bool) {
+	p := r.peer
+	if r.idle() || p.err != nil {
+		return r.flush()
+	}
+	for r.writes.len() > 0 && r.written < r.writer.Written() {
+		r.written++
+		p.endPiece(r.writes.pop(), nil)
 		worked = true
 	}
-	for streamed := 0; p.err == nil; {
-		if len(p.outbox.body) > 0 {
-			streamed += len(p.outbox.body)
-			worked = p.flush() || worked
-			if len(p.outbox.body) > 0 {
+	for streamed := 0; p.err == nil && !p.stalled; {
+		if len(r.outbox.body) > 0 {
+			streamed += len(r.outbox.body)
+			worked = r.flush() || worked
+			if len(r.outbox.body) > 0 {
 				break
 			}
 		}
-		m.serving = 0
-		if m.streaming.windowed {
-			p.endPiece(m.streaming, nil)
-			m.streaming, worked = piece{}, true
+		if r.putting && !p.confirms {
+			p.endPiece(r.sent.pop(), nil)
+			worked = true
 		}
-		if streamed >= maxPiece || !p.sendPiece() {
+		r.serving, r.putting = 0, false
+		if streamed >= maxPiece || !r.sendPiece() {
 			break
 		}
 		worked = true
 	}
 	p.node.driver.heavy = p.node.driver.heavy || worked
 	// A body that the link has just refused is not worth offering again.
-	return len(p.outbox.body) == 0 && p.flush() || worked
+	return len(r.outbox.body) == 0 && r.flush() || worked
 }
 
-func (p *Peer) sendPiece() bool {
-	m := &p.moves
-	wants, puts := m.wants.len() > 0, m.puts.len() > 0 && !m.puts.at(0).asking
-	if m.turn = !m.turn; wants && (m.turn || !puts) {
-		return p.serveWant()
+func (r *rail) sendPiece() bool {
+	wants, puts := r.wants.len() > 0, r.puts.len() > 0 && !r.puts.at(0).asking
+	if r.turn = !r.turn; wants && (r.turn || !puts) {
+		return r.serveWant()
 	}
-	return puts && p.sendPut()
+	return puts && r.sendPut()
 }
 
 // cut turns queued transfers into pieces, as far as credit allows.
-func (p *Peer) cut() bool {
-	m := &p.moves
-	worked := false
-	for copied := 0; m.queued.first != nil && copied < maxPiece; worked = true {
-		t := m.queued.first
+func (p *Peer) cut() (worked bool) {
+	for ; p.again.len() > 0; worked = true {
+		if pc := p.again.at(0); pc.transfer == nil {
+			p.endPiece(p.again.pop(), nil)
+		} else if r := p.railFor(pc.size, pc.transfer.write); r != nil {
+			r.start(p.again.pop())
+		} else {
+			return worked
+		}
+	}
+	for copied := 0; p.queued.first != nil && copied < maxPiece; worked = true {
+		t := p.queued.first
 		w := &p.windows[t.slot]
 		mem := t.rest[:min(len(t.rest), maxPiece)]
 		switch {
@@ -105,16 +112,18 @@ func (p *Peer) cut() bool {
 			}
 			copied += len(mem)
 			p.node.counters.mapped.Add(int64(len(mem)))
-		case t.write && m.puts.len() < maxPieces:
-			p.startPut(p.newPiece(t, mem), w)
-		case !t.write && m.fetches.len() < maxPieces:
-			p.startFetch(p.newPiece(t, mem))
 		default:
-			return worked
+			r := p.railFor(len(mem), t.write)
+			if r == nil {
+				return worked
+			}
+			t.pieces++
+			w.busy++
+			r.start(piece{transfer: t, mem: mem, size: len(mem), windowed: true, slot: t.slot, offset: t.offset})
 		}
 		t.rest, t.offset = t.rest[len(mem):], t.offset+len(mem)
 		if len(t.rest) == 0 {
-			m.queued.remove(t)
+			p.queued.remove(t)
 			if t.pieces == 0 {
 				p.finish(t)
 			}
@@ -123,14 +132,24 @@ func (p *Peer) cut() bool {
 	return worked
 }
 
-func (p *Peer) newPiece(t *Transfer, mem []byte) piece {
-	t.pieces++
-	p.windows[t.slot].busy++
-	return piece{transfer: t, mem: mem, size: len(mem), windowed: true, slot: t.slot, offset: t.offset}
+func (r *rail) start(pc piece) {
+	pc.rail = r
+	r.load += pc.size
+	if r != &r.peer.first {
+		r.peer.node.counters.striped.Add(int64(pc.size))
+	}
+	if pc.transfer.write {
+		r.startPut(pc)
+	} else {
+		r.startFetch(pc)
+	}
 }
 
 func (p *Peer) endPiece(pc piece, err error) {
 	pc.release()
+	if pc.rail != nil {
+		pc.rail.load -= pc.size
+	}
 	if t := pc.transfer; t != nil {
 		if t.err == nil {
 			t.err = err
@@ -140,56 +159,58 @@ func (p *Peer) endPiece(pc piece, err error) {
 		}
 	}
 	if pc.windowed {
+		p.move.fruitless = 0
 		p.leaveWindow(pc.slot)
 	}
 }
 
-func (p *Peer) startFetch(pc piece) {
-	if pc.pin = p.tryPin(pc.mem); pc.lease != nil {
+func (r *rail) startFetch(pc piece) {
+	if pc.pin = r.tryPin(pc.mem); pc.lease != nil {
 		pc.addr, pc.key = address(pc.mem), pc.lease.Keys().Remote
 	}
-	p.moves.fetches.push(pc)
-	p.queue(frameWant, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), pc.addr, pc.key)
+	r.fetches.push(pc)
+	r.queue(frameWant, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), pc.addr, pc.key)
 }
 
-func (p *Peer) onAnswer(h head) error {
-	fetches := &p.moves.fetches
-	if fetches.len() == 0 {
+func (r *rail) onAnswer(h head) error {
+	p := r.peer
+	if r.fetches.len() == 0 {
 		return violation("a piece that was not asked for")
 	}
-	switch pc := fetches.at(0); {
+	switch pc := r.fetches.at(0); {
 	case h.kind == frameRefused:
-		p.endPiece(fetches.pop(), p.errRevoked())
+		p.endPiece(r.fetches.pop(), p.errRevoked())
 	case h.kind == framePlaced && pc.addr != 0:
 		p.node.counters.direct.Add(int64(pc.size))
-		p.endPiece(fetches.pop(), nil)
+		p.endPiece(r.fetches.pop(), nil)
 	case h.kind == frameData && h.body == pc.size:
-		p.startLanding(landing{left: pc.size, mem: pc.mem, fetch: true})
+		r.startLanding(landing{left: pc.size, mem: pc.mem, fetch: true})
 	default:
 		return violation("an answer that does not fit the piece asked for")
 	}
 	return nil
 }
 
-func (p *Peer) startPut(pc piece, w *window) {
+func (r *rail) startPut(pc piece) {
+	p := r.peer
+	w := &p.windows[pc.slot]
 	if w.flags&offerPinnable != 0 {
-		pc.pin = p.tryPin(pc.mem)
+		pc.pin = r.tryPin(pc.mem)
 	}
 	switch {
 	case pc.lease == nil:
-	case w.flags&offerKeyed != 0:
+	case w.flags&offerKeyed != 0 && r == &p.first && w.where[2] == p.move.count:
 		pc.addr, pc.key = w.where[0]+uint64(pc.offset), w.where[1]
 	default:
 		pc.asking = true
-		p.queue(frameAsk, uint64(pc.slot), uint64(pc.offset), uint64(pc.size))
+		r.queue(frameAsk, uint64(pc.slot), uint64(pc.offset), uint64(pc.size))
 	}
-	p.moves.puts.push(pc)
+	r.puts.push(pc)
 }
 
-func (p *Peer) onKey(addr, key uint64) error {
-	puts := &p.moves.puts
-	for i := range puts.len() {
-		if pc := puts.at(i); pc.asking {
+func (r *rail) onKey(addr, key uint64) error {
+	for i := range r.puts.len() {
+		if pc := r.puts.at(i); pc.asking {
 			pc.asking, pc.asked, pc.addr, pc.key = false, addr != 0, addr, key
 			return nil
 		}
@@ -198,64 +219,94 @@ func (p *Peer) onKey(addr, key uint64) error {
 }
 
 // sendPut sends the oldest put, and reports whether it could.
-func (p *Peer) sendPut() bool {
-	m := &p.moves
-	pc := *m.puts.at(0)
+func (r *rail) sendPut() bool {
+	p, pc := r.peer, *r.puts.at(0)
+	confirmed := pc.asked && p.confirms
 	switch {
 	case pc.transfer == nil || p.windows[pc.slot].revoked:
 		p.endPiece(pc, p.errRevoked())
+		if confirmed {
+			r.sent.push(piece{})
+		}
 	case pc.addr == 0:
-		p.stream(pc.mem, framePut, uint64(pc.slot), uint64(pc.offset))
-		m.streaming = pc
-	case !p.writeRemote(pc):
+		r.stream(pc.mem, framePut, uint64(pc.slot), uint64(pc.offset))
+		r.sent.push(pc)
+		r.putting = true
+	case !r.writeRemote(pc):
 		return false
+	case confirmed:
+		// A message on the first rail could overtake these bytes, so the peer's word is awaited.
+		r.writes.push(piece{})
+		r.sent.push(pc)
+	default:
+		r.writes.push(pc)
 	}
-	m.puts.pop()
+	r.puts.pop()
 	if pc.asked {
-		p.queue(frameUnkey)
+		r.queue(frameUnkey)
 	}
 	return true
 }
 
-func (p *Peer) stream(body []byte, kind frameKind, fields ...uint64) {
-	p.queueWith(body, kind, fields...)
-	p.node.counters.streamed.Add(int64(len(body)))
+func (r *rail) onLanded() error {
+	if !r.peer.confirms || r.sent.len() == 0 || r.sent.len() == 1 && r.putting && len(r.outbox.body) > 0 {
+		return violation("word of a piece that had not been sent")
+	}
+	r.peer.endPiece(r.sent.pop(), nil)
+	return nil
 }
 
-// writeRemote takes over the piece's pin if it returns true.
-func (p *Peer) writeRemote(pc piece) bool {
+func (r *rail) stream(body []byte, kind frameKind, fields ...uint64) {
+	r.queueWith(body, kind, fields...)
+	r.peer.node.counters.streamed.Add(int64(len(body)))
+}
+
+// writeRemote reports whether the write has started. The caller then adds to writes.
+func (r *rail) writeRemote(pc piece) bool {
+	p := r.peer
 	// Frames about earlier pieces go first, so that their receiver can start on them.
-	p.flush()
-	if p.broken {
+	r.flush()
+	if p.stalled {
 		return false
 	}
-	started, err := p.writer.WriteRemote(pc.mem, pc.lease.Keys().Local, pc.addr, pc.key)
+	started, err := r.writer.WriteRemote(pc.mem, pc.lease.Keys().Local, pc.addr, pc.key)
 	if err != nil {
-		p.lose(err)
+		p.linkFailed(err)
 		return false
 	}
 	if started {
-		p.moves.writes.push(pc)
 		p.node.counters.direct.Add(int64(len(pc.mem)))
 	}
 	return started
 }
 
-// dropMoves fails everything that is under way. The link is closed.
-func (p *Peer) dropMoves() {
-	m := &p.moves
-	for _, q := range []*fifo[piece]{&m.fetches, &m.puts, &m.writes} {
-		for q.len() > 0 {
-			p.endPiece(q.pop(), p.err)
+// recall takes back every piece from the rails, whose links are closed. Each piece
+// of ours is moved again whole: its source cannot have changed, because its transfer
+// has not finished. The peer does the same with its own.
+func (p *Peer) recall() {
+	for _, r := range p.rails {
+		for _, q := range r.pieces() {
+			for q.len() > 0 {
+				pc := q.pop()
+				pc.release()
+				p.again.push(piece{transfer: pc.transfer, mem: pc.mem, size: pc.size, windowed: pc.windowed, slot: pc.slot, offset: pc.offset})
+			}
+		}
+		for r.keys.len() > 0 {
+			r.keys.pop().release()
 		}
 	}
-	p.endPiece(m.streaming, p.err)
-	for t := m.queued.first; t != nil; t = m.queued.first {
+	p.first = rail{peer: p, outbox: outbox{waiters: p.first.outbox.waiters}}
+	p.rails = p.rails[:1]
+}
+
+// dropTransfers fails everything that is under way. The links are closed.
+func (p *Peer) dropTransfers() {
+	for p.recall(); p.again.len() > 0; {
+		p.endPiece(p.again.pop(), p.err)
+	}
+	for t := p.queued.first; t != nil; t = p.queued.first {
 		t.err = p.err
 		p.finish(t)
 	}
-	for m.keys.len() > 0 {
-		m.keys.pop().release()
-	}
-	m.streaming, m.wants = piece{}, fifo[want]{}
 }

@@ -19,6 +19,9 @@ const (
 	// peekSize is how much is read after a streamed piece. Another is likely to
 	// follow, and what is read along with its head must be copied again.
 	peekSize = 256
+
+	// exactReads bounds one turn of an inbox that reads no byte ahead.
+	exactReads = 64
 )
 
 // An inbox holds bytes that were read and not yet handled. It belongs to the driver.
@@ -27,6 +30,7 @@ type inbox struct {
 	start, end int
 	need       int  // the size of the frame at start, if it is incomplete
 	peek       bool // the last frame was a streamed piece
+	exact      bool // reads cost so little that none goes past the end of a frame
 	streaming  bool // the body of one is arriving
 	delivery   Delivery
 }
@@ -39,6 +43,9 @@ func (in *inbox) room() []byte {
 	}
 	if in.need > len(in.bytes) || len(in.bytes) == 0 {
 		in.grow(in.need)
+	}
+	if in.exact {
+		return in.bytes[in.end:max(in.need, frameHead)]
 	}
 	if in.peek {
 		return in.bytes[in.end:max(in.need, peekSize)]
@@ -60,40 +67,58 @@ type landing struct {
 	slot  uint32 // the grant of a put
 }
 
-// receive reads the link once and handles what came. It reports whether anything did.
-func (p *Peer) receive() bool {
-	in := &p.inbox
-	var n int
+// receive reads the link and handles what came. It reports whether anything did.
+func (r *rail) receive() bool {
+	n := r.read()
+	r.readable = n > 0
+	if n == 0 {
+		return false
+	}
+	for i, all := 1, n; r.inbox.exact && n > 0 && i < exactReads && all < maxPiece; i, all = i+1, all+n {
+		n = r.read()
+	}
+	if r.heard = true; r.peer.movable {
+		r.peer.acknowledge()
+	}
+	return true
+}
+
+// read returns 0 if there is nothing more to read for now.
+func (r *rail) read() (n int) {
+	p, in := r.peer, &r.inbox
 	var err error
 	if in.streaming {
-		n, err = p.land(nil)
+		n, err = r.land(nil)
 	} else {
-		n, err = p.link.Read(in.room())
+		n, err = r.link.Read(in.room())
 		in.end += n
 		if n > 0 && in.end == len(in.bytes) && in.end < maxInbox {
 			in.grow(0)
 		}
 	}
-	if n > 0 {
-		p.heard = true
-		if err == nil {
-			err = p.dispatch()
+	switch {
+	case err != nil:
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.linkFailed(err)
+		return 0
+	case n == 0:
+	default:
+		if err = r.dispatch(); err != nil {
+			p.Abort(err)
+			return 0
 		}
 	}
-	if err != nil {
-		p.Abort(err)
-	}
-	p.readable = n > 0
-	return n > 0
+	return n
 }
 
 // dispatch handles every whole frame in the inbox.
-func (p *Peer) dispatch() error {
-	in := &p.inbox
+func (r *rail) dispatch() error {
+	p, in := r.peer, &r.inbox
 	for in.need = 0; in.start < in.end; {
 		b := in.bytes[in.start:in.end]
 		if in.streaming {
-			n, _ := p.land(b)
+			n, _ := r.land(b)
 			in.start += n
 			continue
 		}
@@ -111,10 +136,16 @@ func (p *Peer) dispatch() error {
 		}
 		in.start += size
 		in.peek = h.streamed()
-		if h.kind == frameMessage {
-			err = p.deliver(h, b[frameHead:size:size])
-		} else {
-			err = p.handle(h, b[frameHead:size])
+		if h.kind.kept() {
+			p.replay.received += uint64(size)
+		}
+		switch {
+		case h.kind.kept() && r != &p.first:
+			err = violation("a frame that only the first rail may carry")
+		case h.kind == frameMessage:
+			err = r.deliver(h, b[frameHead:size:size])
+		default:
+			err = r.handle(h, b[frameHead:size])
 		}
 		if err != nil {
 			in.start = in.end
@@ -127,8 +158,8 @@ func (p *Peer) dispatch() error {
 	return nil
 }
 
-func (p *Peer) deliver(h head, b []byte) error {
-	d := &p.inbox.delivery
+func (r *rail) deliver(h head, b []byte) error {
+	p, d := r.peer, &r.inbox.delivery
 	d.Windows = d.Windows[:0]
 	if h.grants > 0 {
 		if err := p.openWindows(d, b[:h.grants*grantSize]); err != nil {
@@ -142,7 +173,8 @@ func (p *Peer) deliver(h head, b []byte) error {
 }
 
 // handle acts on a frame that is not a message.
-func (p *Peer) handle(h head, b []byte) error {
+func (r *rail) handle(h head, b []byte) error {
+	p := r.peer
 	var f [5]uint64
 	for i := range len(b) / 8 {
 		f[i] = le.Uint64(b[8*i:])
@@ -151,7 +183,7 @@ func (p *Peer) handle(h head, b []byte) error {
 	defer p.mu.Unlock()
 	switch h.kind {
 	case framePing:
-		p.queue(framePong)
+		r.queue(framePong)
 	case frameGoodbye:
 		p.letGo = true
 		p.fail(core.Errorf(core.ErrPeerLeft, "%s has left", p))
@@ -160,52 +192,59 @@ func (p *Peer) handle(h head, b []byte) error {
 	case frameRevoke:
 		p.onRevoke(f[0])
 	case frameWant:
-		return p.onWant(want{slot: f[0], offset: f[1], size: f[2], addr: f[3], key: f[4]})
+		return r.onWant(want{slot: f[0], offset: f[1], size: f[2], addr: f[3], key: f[4]})
 	case frameData, framePlaced, frameRefused:
-		return p.onAnswer(h)
+		return r.onAnswer(h)
 	case framePut:
-		return p.onPut(f[0], f[1], h.body)
+		return r.onPut(f[0], f[1], h.body)
 	case frameAsk:
-		return p.onAsk(f[0], f[1], f[2])
+		return r.onAsk(f[0], f[1], f[2])
 	case frameKey:
-		return p.onKey(f[0], f[1])
+		return r.onKey(f[0], f[1])
 	case frameUnkey:
-		return p.onUnkey()
+		return r.onUnkey()
+	case frameLanded:
+		return r.onLanded()
+	case frameSeen:
+		return p.replay.seen(f[0])
 	}
 	return nil
 }
 
 // startLanding is called by the driver with mu held.
-func (p *Peer) startLanding(l landing) {
-	p.landing, p.inbox.streaming = l, true
-	p.node.counters.streamed.Add(int64(l.left))
+func (r *rail) startLanding(l landing) {
+	r.landing, r.inbox.streaming = l, true
+	r.peer.node.counters.streamed.Add(int64(l.left))
 }
 
 // land moves bytes of a streamed body to their place: those of buffered, or if
 // that is nil, new ones from the link. It holds mu throughout, so that memory
 // which was revoked or cancelled is not written afterwards.
-func (p *Peer) land(buffered []byte) (n int, err error) {
+func (r *rail) land(buffered []byte) (n int, err error) {
+	p := r.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	l := &p.landing
+	l := &r.landing
 	switch {
 	case buffered != nil:
 		n = min(len(buffered), l.left)
-		copy(l.mem, buffered[:n])
+		p.node.counters.recopied.Add(int64(copy(l.mem, buffered[:n])))
 	case l.mem != nil:
-		n, err = p.link.Read(l.mem)
+		n, err = r.link.Read(l.mem)
 		p.node.driver.heavy = p.node.driver.heavy || n > 0
 	default:
-		n, err = p.link.Read(p.inbox.bytes[:min(l.left, len(p.inbox.bytes))])
+		n, err = r.link.Read(r.inbox.bytes[:min(l.left, len(r.inbox.bytes))])
 	}
 	if l.mem != nil {
 		l.mem = l.mem[n:]
 	}
 	if l.left -= n; l.left == 0 {
 		if l.fetch {
-			p.endPiece(p.moves.fetches.pop(), nil)
+			p.endPiece(r.fetches.pop(), nil)
+		} else {
+			r.confirm()
 		}
-		*l, p.inbox.streaming = landing{}, false
+		*l, r.inbox.streaming = landing{}, false
 	}
 	return n, err
 }

@@ -98,33 +98,29 @@ func (o *outbox) wake() {
 	o.waiters = o.waiters[:0]
 }
 
-func (o *outbox) drop() {
-	o.wake()
-	*o = outbox{}
-}
-
 // flush reports whether the link took anything. mu is held.
-func (p *Peer) flush() bool {
-	if p.broken || p.outbox.backlog() == 0 {
+func (r *rail) flush() bool {
+	if r.peer.stalled || r.outbox.backlog() == 0 {
 		return false
 	}
-	n, err := p.outbox.write(p.link)
+	n, err := r.outbox.write(r.link)
 	if err != nil {
-		p.lose(err)
+		r.peer.linkFailed(err)
 	}
 	return n > 0
 }
 
 // queue adds a frame that has no body. mu is held.
-func (p *Peer) queue(kind frameKind, fields ...uint64) { p.queueWith(nil, kind, fields...) }
+func (r *rail) queue(kind frameKind, fields ...uint64) { r.queueWith(nil, kind, fields...) }
 
 // queueWith adds a frame whose body stays where it lies until the link has taken
 // it. mu is held, and no other body is waiting.
-func (p *Peer) queueWith(body []byte, kind frameKind, fields ...uint64) {
+func (r *rail) queueWith(body []byte, kind frameKind, fields ...uint64) {
+	p, o := r.peer, &r.outbox
 	if p.err != nil {
 		return
 	}
-	o := &p.outbox
+	start := len(o.bytes)
 	o.bytes = appendHead(o.bytes, head{kind: kind, header: 8 * len(fields), body: len(body)})
 	for _, f := range fields {
 		o.bytes = le.AppendUint64(o.bytes, f)
@@ -132,13 +128,16 @@ func (p *Peer) queueWith(body []byte, kind frameKind, fields ...uint64) {
 	if len(body) > 0 {
 		o.attach(body)
 	}
-	p.limitBacklog()
+	if p.movable && kind.kept() {
+		p.replay.keep(o.bytes[start:], nil)
+	}
+	r.limitBacklog()
 	p.attend()
 }
 
-func (p *Peer) limitBacklog() {
-	if p.outbox.backlog() > MaxBacklog {
-		p.lose(core.Errorf(core.ErrLimit, "it has left %s of messages unread", humanize.IBytes(MaxBacklog)))
+func (r *rail) limitBacklog() {
+	if max(r.outbox.backlog(), len(r.peer.replay.unseen())) > MaxBacklog {
+		r.peer.lose(core.Errorf(core.ErrLimit, "it has left %s of messages unread", humanize.IBytes(MaxBacklog)))
 	}
 }
 
@@ -151,7 +150,7 @@ func (p *Peer) enqueue(m *Message) error {
 		return core.Errorf(core.ErrLimit, "a message to %s has %d bytes and %d grants, and the limits are %d and %d",
 			p, size, len(m.Grants), MaxMessage, MaxMessageGrants).Fix("send a large payload under a grant")
 	}
-	o := &p.outbox
+	o := &p.first.outbox
 	start := len(o.bytes)
 	o.bytes = appendHead(o.bytes, head{kind: frameMessage, grants: len(m.Grants), header: len(m.Header), body: len(m.Payload)})
 	for i, g := range m.Grants {
@@ -166,9 +165,12 @@ func (p *Peer) enqueue(m *Message) error {
 		o.bytes = offer.append(o.bytes)
 	}
 	o.bytes = append(o.bytes, m.Header...)
+	if p.movable {
+		p.replay.keep(o.bytes[start:], m.Payload)
+	}
 	if len(m.Payload) >= copyBelow && start == 0 && len(o.body) == 0 {
 		o.attach(m.Payload)
-		p.flush()
+		p.first.flush()
 		o.spill()
 	} else {
 		o.bytes = append(o.bytes, m.Payload...)
@@ -183,7 +185,7 @@ func (p *Peer) Post(m Message) error {
 	p.mu.Lock()
 	err := p.enqueue(&m)
 	if err == nil {
-		p.limitBacklog()
+		p.first.limitBacklog()
 		p.attend()
 	}
 	p.mu.Unlock()
@@ -195,7 +197,7 @@ func (p *Peer) Post(m Message) error {
 func (p *Peer) Send(ctx context.Context, m Message) error {
 	p.mu.Lock()
 	var err error
-	if p.outbox.full() {
+	if p.first.outbox.full() {
 		err = p.waitForRoom(ctx)
 	}
 	if err == nil {
@@ -217,8 +219,8 @@ func (p *Peer) Flush(ctx context.Context) error {
 
 // push writes what it can, and leaves the rest to the driver. mu is held.
 func (p *Peer) push() {
-	p.flush()
-	if p.outbox.backlog() > 0 {
+	p.first.flush()
+	if p.first.outbox.backlog() > 0 {
 		p.attend()
 	}
 }
@@ -227,13 +229,13 @@ var signals = sync.Pool{New: func() any { return new(Signal) }}
 
 // waitForRoom is called with mu held, and drops it while it waits.
 func (p *Peer) waitForRoom(ctx context.Context) error {
-	for p.err == nil && p.outbox.full() {
+	for p.err == nil && p.first.outbox.full() {
 		s := signals.Get().(*Signal)
-		p.outbox.waiters = append(p.outbox.waiters, s)
+		p.first.outbox.waiters = append(p.first.outbox.waiters, s)
 		p.mu.Unlock()
 		err := p.node.Wait(ctx, s)
 		p.mu.Lock()
-		p.outbox.waiters = slices.DeleteFunc(p.outbox.waiters, func(w *Signal) bool { return w == s })
+		p.first.outbox.waiters = slices.DeleteFunc(p.first.outbox.waiters, func(w *Signal) bool { return w == s })
 		signals.Put(s)
 		if err != nil {
 			return err

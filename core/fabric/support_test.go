@@ -28,7 +28,7 @@ type testNode struct {
 
 // startNode returns a node that listens, and sends every message back.
 func startNode(t testing.TB, cfg Config) *testNode {
-	memory, err := testmem.New(0)
+	memory, err := testmem.New(16 << 20)
 	require.NoError(t, err)
 	n := &testNode{t: t}
 	cfg.Allocator, cfg.Logger = memory, slog.New(slog.NewTextHandler(&n.log, nil))

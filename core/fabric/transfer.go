@@ -58,13 +58,12 @@ func (t *Transfer) cancel(why error) (quarantined bool) {
 	if !t.active.Load() {
 		return false
 	}
-	m := &p.moves
-	if t.list != &m.finished {
+	if t.list != &p.finished {
 		quarantined = p.disown(t)
 		t.err = why
 		p.finish(t)
 	}
-	m.finished.remove(t)
+	p.finished.remove(t)
 	t.active.Store(false)
 	t.signal.Fire()
 	return quarantined
@@ -73,22 +72,31 @@ func (t *Transfer) cancel(why error) (quarantined bool) {
 // Everything below is called with mu held.
 
 // disown parts a transfer from its pieces, which then run out without its memory.
-func (p *Peer) disown(t *Transfer) (exposed bool) {
-	m := &p.moves
-	if m.fetches.len() > 0 && m.fetches.at(0).transfer == t && p.landing.fetch {
-		p.landing.mem = nil
-	}
-	if m.streaming.transfer == t {
-		p.outbox.spill()
-		m.streaming.transfer = nil
-	}
-	for _, q := range []*fifo[piece]{&m.fetches, &m.puts, &m.writes} {
+func (p *Peer) disown(t *Transfer) (quarantined bool) {
+	exposed := false
+	part := func(q *fifo[piece]) {
 		for i := range q.len() {
 			if pc := q.at(i); pc.transfer == t {
 				pc.transfer, pc.mem = nil, nil
 				exposed = exposed || pc.lease != nil
 			}
 		}
+	}
+	part(&p.again)
+	for _, r := range p.rails {
+		if r.fetches.len() > 0 && r.fetches.at(0).transfer == t && r.landing.fetch {
+			r.landing.mem = nil
+		}
+		if last := r.sent.len() - 1; r.putting && last >= 0 && r.sent.at(last).transfer == t {
+			r.outbox.spill()
+		}
+		for _, q := range r.pieces() {
+			part(q)
+		}
+	}
+	if exposed && (t.hold == nil || !t.hold.Pooled()) {
+		p.halt()
+		return false
 	}
 	return exposed
 }
@@ -103,14 +111,14 @@ func (p *Peer) finish(t *Transfer) {
 	}
 	t.rest, t.hold = nil, nil
 	p.leaveWindow(t.slot)
-	p.moves.finished.push(t)
+	p.finished.push(t)
 	p.attend()
 }
 
 // report passes on the outcomes of finished transfers. It drops mu around each
 // call of Done, which may cancel the ones that follow.
 func (p *Peer) report() bool {
-	finished := &p.moves.finished
+	finished := &p.finished
 	reported := finished.first != nil
 	for t := finished.first; t != nil; t = finished.first {
 		finished.remove(t)

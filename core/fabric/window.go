@@ -82,6 +82,7 @@ func (w Window) Fetch(t *Transfer, dst []byte, offset int) error {
 // Write starts copying src into a destination, at offset. If it returns nil, t
 // reports the outcome, and src is in use until then. The bytes land before the
 // grant ends, and before any message that is sent after t has finished.
+// Writes that are under way together land in any order.
 func (w Window) Write(t *Transfer, src []byte, offset int) error {
 	return w.start(t, src, offset, true)
 }
@@ -109,7 +110,7 @@ func (w Window) start(t *Transfer, mem []byte, offset int, write bool) error {
 	e.busy++
 	t.transferState = transferState{peer: p, slot: w.slot, write: write, rest: mem, offset: offset, hold: hold}
 	t.active.Store(true)
-	p.moves.queued.push(t)
+	p.queued.push(t)
 	p.attend()
 	return nil
 }
@@ -174,7 +175,7 @@ func (p *Peer) onRevoke(slot uint64) {
 // settleWindow tells the peer when a closed window is no longer touched. mu is held.
 func (p *Peer) settleWindow(e *window) {
 	if e.closed && e.busy == 0 {
-		p.queue(frameRelease, uint64(e.slot))
+		p.first.queue(frameRelease, uint64(e.slot))
 		*e = window{generation: e.generation + 1}
 	}
 }

@@ -65,7 +65,10 @@ func Run(t *testing.T, provider core.Provider, opts ...Option) {
 		checks = append(checks, check{"Borrow", checkBorrow}, check{"Quarantine", checkQuarantine})
 	}
 	if _, ok := link.(core.RemoteWriter); ok {
-		checks = append(checks, check{"NoCopy", checkNoCopy}, check{"SpentBudget", checkSpentBudget})
+		checks = append(checks, check{"NoCopy", checkNoCopy}, check{"SpentBudget", checkSpentBudget}, check{"Halt", checkHalt})
+	}
+	if striped, ok := link.(core.Striped); ok && len(striped.Rails()) > 0 {
+		checks = append(checks, check{"Stripes", checkStripes})
 	}
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {

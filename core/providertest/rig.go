@@ -86,7 +86,7 @@ func (r *rig) host(side int) *host {
 	require.NoError(r, err)
 	node, err := fabric.New(fabric.Config{
 		Allocator: memory, Providers: []core.Provider{r.provider}, Token: "conformance",
-		PeerTimeout: r.peerTimeout, Interface: r.options.interfaces[side],
+		PeerTimeout: r.peerTimeout, Network: core.Network{Interface: r.options.interfaces[side]},
 	})
 	require.NoError(r, err)
 	h := &host{rig: r, node: node, memory: memory, accepted: make(chan *end, 1)}

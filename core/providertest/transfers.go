@@ -129,7 +129,9 @@ func checkBorrow(r *rig) {
 
 func checkNoCopy(r *rig) {
 	a, b := r.pair()
-	lent, mine := a.alloc(pool, core.MaxPin+4097), b.alloc(pool, core.MaxPin+4097)
+	// Each rail may pin it anew.
+	size := core.MaxPin/a.peer.Rails() + 4097
+	lent, mine := a.alloc(pool, size), b.alloc(pool, size)
 	// The first write asks for keys, and the later ones find the destination pinned.
 	r.move(a, b, lent, mine, true, 0)
 	registered := a.memory.Counts().Registrations + b.memory.Counts().Registrations

@@ -8,6 +8,7 @@ package settings
 import (
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -17,17 +18,23 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/internal/affinity"
 )
+
+// maxNode is the highest NUMA node that a kernel has.
+const maxNode = 1023
 
 // common holds the values of the common flags.
 type common struct {
 	// JSON says that results are to be printed as JSON. It is valid after resolve.
 	JSON bool
 
-	config                kv.Config
-	providers             providerList
-	tokenFile, configFile string
-	level                 logLevel
+	config                           kv.Config
+	providers                        providerList
+	tokenFile, configFile            string
+	level                            logLevel
+	trafficClass, serviceLevel, node Number
+	cpus                             cpuList
 }
 
 // addFlags adds the common flags to flags. --provider chooses among providers, and keeps their order.
@@ -38,9 +45,15 @@ func addFlags(flags *pflag.FlagSet, providers []core.Provider) *common {
 	flags.Var((*Address)(&c.Scheduler), "scheduler", "the scheduler's HOST:PORT")
 	flags.Var(&s.providers, "provider", "use only these providers: any of "+names(providers))
 	flags.Var((*pinBudget)(&c.PinBudget), "pin-budget", "the most memory to pin (default: what the memlock limit allows)")
-	flags.Var((*poolLimit)(&c.PoolLimit), "pool-limit", "the most memory for tensors (default: the machine's)")
+	flags.Var((*poolLimit)(&c.PoolLimit), "pool-limit", "the most memory for tensors (default: what the machine and the cgroup allow)")
 	flags.StringVar(&c.Job, "job", "", "the job's `NAME`, the same in all its processes")
-	flags.StringVar(&c.Interface, "interface", "", "the `NAME` of the network interface or RDMA device for tensors")
+	flags.StringVar(&c.Interface, "interface", "", "the `NAME` of the RDMA device, interface, alias or subnet for tensors, or a list of them")
+	s.trafficClass.Most, s.serviceLevel.Most, s.node.Most = math.MaxUint8, core.MaxServiceLevel, maxNode
+	flags.Var(&s.trafficClass, "traffic-class", "the traffic class of RoCE and TCP packets: four times the DSCP, plus ECN")
+	flags.Var(&s.serviceLevel, "service-level", "the InfiniBand service level")
+	flags.Var(&s.cpus, "cpus", "run only on these CPUs, such as 0-3,8, as far as they are allowed")
+	flags.Var(&s.node, "numa-node", "prefer this NUMA node's memory and cards (default: that of the CPUs)")
+	flags.BoolVar(&c.DebugPool, "debug-pool", false, "report buffers that are never freed, with their stacks")
 	flags.StringVar(&c.Advertise, "advertise", "", "the `HOST` by which others reach this server")
 	flags.Var((*Duration)(&c.JoinTimeout), "join-timeout", "how long to wait for the job's other processes")
 	flags.Var((*Duration)(&c.PeerTimeout), "peer-timeout", "the longest that a dead or stopped peer goes unnoticed")
@@ -78,6 +91,10 @@ func (s *common) resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.Con
 	config := s.config
 	config.Providers = s.providers.chosen()
 	config.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.Level(s.level)}))
+	config.NUMANode, config.TrafficClass, config.ServiceLevel = s.node.Value, s.trafficClass.byteValue(), s.serviceLevel.byteValue()
+	if s.cpus != nil {
+		affinity.Pin(s.cpus, config.Logger)
+	}
 	var err error
 	if s.tokenFile != "" && !config.NoAuth {
 		config.Token, err = fabric.LoadToken(s.tokenFile)

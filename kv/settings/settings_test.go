@@ -95,7 +95,7 @@ workers = 4
 	config := mustResolve(t, "--job", "flag")
 	config.Logger = nil
 	assert.Equal(t, kv.Config{
-		Job: "flag", Advertise: "variable", Interface: "file", Scheduler: "node0:7070",
+		Job: "flag", Advertise: "variable", Network: core.Network{Interface: "file"}, Scheduler: "node0:7070",
 		Providers: []core.Provider{named("fast"), named("slow")}, PinBudget: 8 << 20, PoolLimit: 1e6,
 		JoinTimeout: 1500 * time.Millisecond, PeerTimeout: 2 * time.Minute, NoAuth: true,
 	}, config)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/affinity"
 )
 
 // Each type here is a pflag.Value. Its errors leave the text and its source to the caller.
@@ -86,6 +87,18 @@ func (d *Duration) String() string { return time.Duration(*d).String() }
 
 // Type is the value's name in help texts.
 func (*Duration) Type() string { return "TIME" }
+
+type cpuList []int
+
+func (l *cpuList) Set(text string) (err error) {
+	*l, err = affinity.Parse(text)
+	return err
+}
+
+func (l *cpuList) String() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(*l), "[]"), " ", ",")
+}
+func (*cpuList) Type() string { return "LIST" }
 
 func parseSwitch(text string) (bool, error) {
 	switch strings.ToLower(strings.TrimSpace(text)) {

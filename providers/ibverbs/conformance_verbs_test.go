@@ -10,22 +10,32 @@ import (
 )
 
 func TestVerbsConformance(t *testing.T) {
-	t.Run("OneDevice", func(t *testing.T) { providertest.Run(t, New(), providertest.Interfaces("rxe0", "rxe0")) })
+	t.Run("TwoRails", func(t *testing.T) { providertest.Run(t, told{New(), 2 * deviceBudget}) })
 	t.Run("TwoDevices", func(t *testing.T) { providertest.Run(t, New(), providertest.Interfaces("rxe0", "rxe1")) })
 	// Slots are so few that senders keep finding none, at their own end and at the other.
 	t.Run("SmallBudget", func(t *testing.T) {
-		providertest.Run(t, frugal{New()}, providertest.Interfaces("rxe0", "rxe1"))
+		providertest.Run(t, told{New(), 128 << 10}, providertest.Interfaces("rxe0", "rxe1"))
 	})
 }
 
-// frugal is a provider that is told of a small pin budget.
-type frugal struct{ core.Provider }
+// told is a provider that is told of another pin budget.
+type told struct {
+	core.Provider
+	budget int64
+}
 
-func (f frugal) Open(env core.Env) (core.Endpoint, error) {
-	env.Allocator = smallBudget{env.Allocator}
+func (f told) Open(env core.Env) (core.Endpoint, error) {
+	env.Allocator = resized{env.Allocator, f.budget}
 	return f.Provider.Open(env)
 }
 
-type smallBudget struct{ core.Allocator }
+type resized struct {
+	core.Allocator
+	budget int64
+}
 
-func (smallBudget) PinBudget() int64 { return 128 << 10 }
+func (r resized) Budget() core.Budget {
+	b := r.Allocator.Budget()
+	b.Bytes = r.budget
+	return b
+}

@@ -5,80 +5,108 @@ package ibverbs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
+	"net/netip"
+	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
-	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
 )
 
+// scanLife is how long a list of ports is used. Ports come and go, and listing
+// them for each of many peers would take most of their handshakes.
+const scanLife = time.Second
+
 type endpoint struct {
-	env core.Env
+	env     core.Env
+	seed    int           // spreads the processes of a host over its devices
+	peers   atomic.Int64  // that are connected
+	opening chan struct{} // held while a device is opened, which may wait for the budget
 
-	mu      sync.Mutex
-	devices []*device // a failed one stays, because the allocator may hold leases on it
-	closed  bool
+	stale   atomic.Bool // a link has failed since the last scan
+	scanMu  sync.Mutex
+	ports   []ports.Port
+	scanned time.Time
+
+	mu       sync.Mutex
+	devices  []*device
+	charged  bool                      // the last device that was opened pins its queues
+	suspects map[addressPair]time.Time // when each failed its trial
+	closed   bool
 }
 
-func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, error) {
-	port, peer, err := e.choose(ctx, m)
+func newEndpoint(env core.Env) *endpoint {
+	return &endpoint{env: env, seed: rand.IntN(1 << 20), opening: make(chan struct{}, 1), suspects: map[addressPair]time.Time{}}
+}
+
+// usable returns a list that the caller must not change.
+func (e *endpoint) usable() (_ []ports.Port, err error) {
+	e.scanMu.Lock()
+	defer e.scanMu.Unlock()
+	if e.stale.Swap(false) || len(e.ports) == 0 || time.Since(e.scanned) > scanLife {
+		e.ports, err = usablePorts(e.env.Interface, e.env.Allocator.Budget().Node)
+		e.scanned = time.Now()
+	}
+	return e.ports, err
+}
+
+// sizing is for the next peer.
+func (e *endpoint) sizing(own []ports.Port) sizing {
+	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	s.cards.Charged = e.charged
+	return s
+}
+
+// offer describes the ports to a peer that was met at the given address. All but as
+// many of the nearest devices as the budget can keep busy are spares.
+func (e *endpoint) offer(own []ports.Port, met netip.Addr) []ports.Address {
+	sh, nearest := e.sizing(own).shape(), ports.Nearest(own)
+	chosen := slices.Concat(nearest, nearest)[e.seed%len(nearest):][:sh.devices]
+	offer := make([]ports.Address, min(len(own), maxOffer))
+	for i, p := range own[:len(offer)] {
+		offer[i] = p.Address
+		offer[i].Met, offer[i].Spare = p.Has(met), !slices.Contains(chosen, p.DeviceName)
+		offer[i].QueuePairs = uint8(min(p.Members, sh.members))
+	}
+	return offer
+}
+
+// acquire returns the named device, and opens it if need be. The caller releases it.
+func (e *endpoint) acquire(ctx context.Context, name string, s sizing) (*device, error) {
+	if d, err := e.find(name); d != nil || err != nil {
+		return d, err
+	}
+	select {
+	case e.opening <- struct{}{}:
+		defer func() { <-e.opening }()
+	case <-ctx.Done():
+		return nil, fmt.Errorf("open %s: %w", name, context.Cause(ctx))
+	}
+	if d, err := e.find(name); d != nil || err != nil {
+		return d, err
+	}
+	// The reserves of devices that no peer uses any more make room for this one.
+	open := e.closeUnused(func(*device) bool { return true })
+	d, err := openDevice(ctx, name, e.env, s, open)
 	if err != nil {
 		return nil, err
 	}
-	d, err := e.device(port.Device)
-	if err != nil {
-		return nil, err
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed {
+		return nil, errors.Join(errEndpointClosed, d.close())
 	}
-	l, err := d.newLink(port, peer)
-	if err != nil {
-		return nil, err
-	}
-	if err := shakeHands(ctx, m, l); err != nil {
-		return nil, errors.Join(err, l.Close())
-	}
-	e.env.Logger.Debug("connected a queue pair", "port", port.String(), "peer", peer.String(),
-		"depth", l.qp.Depth, "inline", l.qp.Inline)
-	return l, nil
+	d.users, e.devices, e.charged = 1, append(e.devices, d), d.charged
+	return d, nil
 }
 
-// choose agrees with the peer on a port of each.
-func (e *endpoint) choose(ctx context.Context, m core.Meeting) (port ports.Port, peer ports.Address, err error) {
-	// Ports come and go, so they are listed again for each peer.
-	own, err := usablePorts(e.env.Interface)
-	if err != nil {
-		return port, peer, err
-	}
-	local, _ := m.Addrs()
-	ours := make([]ports.Address, min(len(own), maxOffer))
-	for i := range ours {
-		ours[i] = own[i].Address
-		ours[i].Met = own[i].Has(local.Addr())
-	}
-	message, err := m.Exchange(ctx, encode(stepOffer, ours...))
-	if err != nil {
-		return port, peer, err
-	}
-	theirs, err := parseOffer(message)
-	if err != nil {
-		return port, peer, err
-	}
-	var i, j int
-	var ok bool
-	if m.Dialed() {
-		i, j, ok = ports.Choose(ours, theirs)
-	} else {
-		j, i, ok = ports.Choose(theirs, ours)
-	}
-	if !ok {
-		return port, peer, core.Errorf(core.ErrUnavailable, "no RDMA port here, %v, is on a network with one of the peer's, %v", own, theirs).
-			Fix("connect both to one InfiniBand subnet or one RoCE network, and check --interface on each")
-	}
-	return own[i], theirs[j], nil
-}
-
-// device returns the named device, and opens it if need be.
-func (e *endpoint) device(name string) (*device, error) {
+func (e *endpoint) find(name string) (*device, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed {
@@ -86,51 +114,48 @@ func (e *endpoint) device(name string) (*device, error) {
 	}
 	for _, d := range e.devices {
 		if d.name == name && d.failure.get() == nil {
+			d.users++
 			return d, nil
 		}
 	}
-	d, err := openDevice(name, e.env)
-	if err != nil {
-		return nil, err
-	}
-	e.devices = append(e.devices, d)
-	return d, nil
+	return nil, nil
 }
 
-// shakeHands connects l's queue pair, and waits until the peer's is connected too.
-func shakeHands(ctx context.Context, m core.Meeting, l *link) error {
-	psn := rand.Uint32N(1 << 24)
-	message, err := m.Exchange(ctx, encode(stepHello, hello{
-		Tag: l.tag, QP: l.qp.Number, PSN: psn, MTU: uint32(l.mtu), SlotSize: uint32(l.dev.layout.slotSize),
-	}))
-	if err != nil {
-		return err
-	}
-	theirs, err := parseHello(message)
-	if err != nil {
-		return err
-	}
-	err = l.connect(theirs, verbs.Path{
-		Port: l.port.Number, GIDIndex: l.port.GIDIndex, MTU: min(l.mtu, int(theirs.MTU)), PSN: psn,
-		Global: l.peer.Kind != ports.InfiniBand, PeerGID: l.peer.GID, PeerLID: l.peer.LID,
-		PeerQP: theirs.QP, PeerPSN: theirs.PSN,
-	})
-	if err != nil {
-		return err
-	}
-	if message, err = m.Exchange(ctx, encode[byte](stepReady)); err != nil {
-		return err
-	}
-	return parseReady(message)
-}
-
-func (e *endpoint) Close() error {
+// release keeps a working device open for the next peer.
+func (e *endpoint) release(d *device) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	var err error
-	for _, d := range e.devices {
+	d.users--
+	e.mu.Unlock()
+	e.closeUnused(func(d *device) bool { return d.failure.get() != nil })
+}
+
+// closeUnused closes those devices without a user that match, and counts the others.
+func (e *endpoint) closeUnused(match func(*device) bool) (open int) {
+	var unused []*device
+	e.mu.Lock()
+	e.devices = slices.DeleteFunc(e.devices, func(d *device) bool {
+		if d.users == 0 && match(d) {
+			unused = append(unused, d)
+		}
+		return slices.Contains(unused, d)
+	})
+	open = len(e.devices)
+	e.mu.Unlock()
+	for _, d := range unused {
+		if err := d.close(); err != nil {
+			e.env.Logger.Warn("closing an RDMA device failed", "error", err)
+		}
+	}
+	return open
+}
+
+func (e *endpoint) Close() (err error) {
+	e.mu.Lock()
+	devices := e.devices
+	e.devices, e.closed = nil, true
+	e.mu.Unlock()
+	for _, d := range devices {
 		err = errors.Join(err, d.close())
 	}
-	e.devices, e.closed = nil, true
 	return err
 }

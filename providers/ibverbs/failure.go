@@ -14,6 +14,8 @@ import (
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
 )
 
+const portRemedy = "check the port's cable, its switch and its interface (\"rdma link\" shows its state)"
+
 var (
 	errLinkClosed     = core.Errorf(core.ErrClosed, "the RDMA link is closed")
 	errEndpointClosed = core.Errorf(core.ErrClosed, "the ibverbs endpoint is closed")
@@ -36,7 +38,9 @@ func (d *device) refusal(action string, err error) error {
 	switch {
 	case errors.Is(err, syscall.ENOMEM):
 		return core.Errorf(core.ErrPinLimit, "%s on %s: %w", action, d.name, err).
-			Fix("the card's queues count against the memlock limit: raise it (ulimit -l), or lower --pin-budget")
+			Fix("the device or the kernel has run out of queues: \"rdma resource\" shows how many are in use")
+	case errors.Is(err, syscall.ENETDOWN):
+		return core.Errorf(core.ErrUnavailable, "%s on %s: %w", action, d.name, err).Fix(portRemedy)
 	case errors.Is(err, syscall.EMFILE):
 		return core.Errorf(core.ErrLimit, "%s on %s: %w", action, d.name, err).
 			Fix("raise the limit on open files (ulimit -n)")
@@ -130,12 +134,18 @@ func (d *device) watch() (stop func(), err error) {
 func (d *device) fault(f verbs.Fault) {
 	// What arrived before the fault is still read, and a completion names a cause best.
 	d.poll()
-	if f.QP == 0 {
+	if f.QP == 0 && f.Port == 0 {
 		d.fail("all traffic stopped", errors.New(f.Text))
 		return
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	for _, l := range d.links {
+		if l.port.Number == f.Port {
+			l.failure.set(core.Errorf(core.ErrPeerLost, "the port of %s went down", l).Fix(portRemedy))
+			d.bell.ring()
+		}
+	}
 	if l := d.links[f.QP]; l != nil && l.failure.get() == nil {
 		l.failure.set(core.Errorf(core.ErrPeerLost, "receive on %s: the queue pair stopped (%s)", l, f.Text).
 			Fix("likely cause: the peer wrote to memory that is not pinned here, or the device is going away"))

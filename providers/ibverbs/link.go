@@ -3,9 +3,11 @@
 package ibverbs
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 
 	"github.com/pinion-ps/pinion/core"
@@ -18,16 +20,26 @@ var _ interface {
 	core.Link
 	core.Polled
 	core.RemoteWriter
+	core.Striped
 } = (*link)(nil)
 
 type link struct {
+	endpoint        *endpoint
 	dev             *device
 	qp              *verbs.QP
 	port            ports.Port
 	peer            ports.Address
 	mtu, maxMessage int
 	tag, peerTag    uint64 // see receiver.stranded
-	destroyed       bool   // under the device's setupMu
+	charge          core.Charge
+	room            int // that it has in the completion queue
+	rails           []core.Link
+	counted         bool // among the endpoint's peers
+
+	// lifeMu is taken before the device's locks.
+	lifeMu            sync.Mutex
+	halted, destroyed bool
+	haltErr           error
 
 	// Under the device's mu.
 	queue   *sendq.Queue // nil until the link is connected
@@ -40,8 +52,10 @@ type link struct {
 	failure failure
 
 	// The reader's.
-	reading chain
-	offset  int // into the payload of reading's head
+	reading  chain
+	offset   int   // into the payload of reading's head
+	emptied  chain // read, and not yet posted again
+	unposted int   // the bytes that were in those
 
 	// The writer's.
 	batch [verbs.MaxSends]sendq.Request
@@ -49,39 +63,57 @@ type link struct {
 
 func (l *link) String() string { return fmt.Sprintf("%s to %s", l.port, l.peer) }
 
-// newLink makes a link that is not connected yet.
-func (d *device) newLink(port ports.Port, peer ports.Address) (*link, error) {
-	d.setupMu.Lock()
-	defer d.setupMu.Unlock()
-	if d.closed {
-		return nil, errEndpointClosed
-	}
-	l := &link{dev: d, port: port, peer: peer, tag: rand.Uint64() | 1, inbox: emptyChain, reading: emptyChain}
-	var err error
-	if l.mtu, l.maxMessage, err = d.verbs.Port(port.Number); err != nil {
-		return nil, d.refusal(fmt.Sprintf("query port %d", port.Number), err)
-	}
-	depth, err := d.makeRoom()
+func (l *link) Rails() []core.Link { return l.rails }
+
+// newLink makes a link that is not connected yet, on one of the given ports.
+func (e *endpoint) newLink(ctx context.Context, own []ports.Port, port ports.Port, peer ports.Address) (*link, error) {
+	s := e.sizing(own)
+	d, err := e.acquire(ctx, port.DeviceName, s)
 	if err != nil {
 		return nil, err
 	}
-	if l.qp, err = d.verbs.NewQP(d.cq, d.receiver.srq, depth); err != nil {
-		return nil, d.refusal("create a queue pair", err)
-	}
-	d.cqNeeded += l.qp.Depth
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.links[l.qp.Number] = l
-	if err := d.failure.get(); err != nil {
-		l.failure.set(err)
+	l := &link{endpoint: e, dev: d, port: port, peer: peer, tag: rand.Uint64() | 1, inbox: emptyChain, reading: emptyChain, emptied: emptyChain}
+	if err = l.create(ctx, d.fit(s)); err != nil {
+		e.release(d)
+		return nil, err
 	}
 	return l, nil
 }
 
-func (l *link) connect(theirs hello, path verbs.Path) error {
+func (l *link) create(ctx context.Context, s sizing) (err error) {
 	d := l.dev
-	d.setupMu.Lock()
-	defer d.setupMu.Unlock()
+	if l.mtu, l.maxMessage, err = d.verbs.Port(l.port.Number); err != nil {
+		return d.refusal(fmt.Sprintf("use port %d", l.port.Number), err)
+	}
+	if l.room, err = d.makeRoom(ctx, s); err != nil {
+		return err
+	}
+	l.charge, err = d.charge(ctx, "create a queue pair", s.ring(l.room, sendEntry), func() (err error) {
+		d.setupMu.Lock()
+		defer d.setupMu.Unlock()
+		if d.closed {
+			return errEndpointClosed
+		}
+		if l.qp, err = d.verbs.NewQP(d.cq, d.receiver.srq, l.room); err != nil {
+			return err
+		}
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.links[l.qp.Number] = l
+		if err := d.failure.get(); err != nil {
+			l.failure.set(err)
+		}
+		return nil
+	})
+	if err != nil {
+		d.giveRoom(l.room)
+	}
+	return err
+}
+
+func (l *link) connect(theirs hello, path verbs.Path) error {
+	l.lifeMu.Lock()
+	defer l.lifeMu.Unlock()
 	if err := l.failure.get(); err != nil {
 		return err
 	}
@@ -89,6 +121,7 @@ func (l *link) connect(theirs hello, path verbs.Path) error {
 		return core.Errorf(core.ErrUnavailable, "connect %s: %w", l, err).
 			Fix("check that the two addresses reach each other, or choose other ports with --interface")
 	}
+	d := l.dev
 	l.peerTag = theirs.Tag
 	slotSize := min(d.layout.slotSize, int(theirs.SlotSize))
 	d.mu.Lock()
@@ -97,28 +130,28 @@ func (l *link) connect(theirs hello, path verbs.Path) error {
 	return nil
 }
 
-func (l *link) Close() error {
-	l.dev.setupMu.Lock()
-	defer l.dev.setupMu.Unlock()
-	return l.destroy()
-}
-
-// destroy is Close for a caller that holds the device's setupMu.
-func (l *link) destroy() error {
-	if l.destroyed {
-		return nil
+// Halt destroys the queue pair, which alone is sure to stop a write that has begun.
+func (l *link) Halt() {
+	l.lifeMu.Lock()
+	defer l.lifeMu.Unlock()
+	if l.halted {
+		return
 	}
-	l.destroyed = true
+	l.halted = true
 	l.failure.set(errLinkClosed)
 	d := l.dev
+	d.setupMu.Lock()
+	defer d.setupMu.Unlock()
 
 	// Some drivers discard completions along with their queue pair, so it is
 	// stopped and polled first. Others leave them, so it is polled again after.
 	stopErr := l.qp.Stop()
 	d.poll()
-	closeErr := l.qp.Close()
+	if err := l.qp.Close(); err != nil {
+		l.haltErr = fmt.Errorf("destroy the queue pair of %s: %w", l, errors.Join(stopErr, err))
+	}
 	d.poll()
-	d.cqNeeded -= l.qp.Depth
+	d.cqNeeded -= l.room
 
 	d.mu.Lock()
 	delete(d.links, l.qp.Number)
@@ -126,14 +159,35 @@ func (l *link) destroy() error {
 		l.queue.Abandon()
 	}
 	d.mu.Unlock()
-	for l.fetch() {
-		d.repost(l.reading)
-		l.reading = emptyChain
+	d.bell.ring() // Another link may be waiting for the send slots.
+}
+
+func (l *link) Close() error {
+	if l.destroyed {
+		return nil
 	}
-	if closeErr != nil {
-		return fmt.Errorf("destroy the queue pair of %s: %w", l, errors.Join(stopErr, closeErr))
+	defer l.endpoint.release(l.dev)
+	if l.counted {
+		l.endpoint.peers.Add(-1)
+	}
+	if l.failure.get() != nil {
+		l.endpoint.stale.Store(true)
+	}
+	return l.destroy()
+}
+
+// destroy gives the link's slots back to its device.
+func (l *link) destroy() error {
+	l.Halt()
+	l.destroyed = true
+	d := l.dev
+	for d.repost(l.emptied); l.fetch(); l.reading = emptyChain {
+		d.repost(l.reading)
+	}
+	if l.emptied = emptyChain; l.haltErr != nil {
+		return l.haltErr
 	}
 	d.repost(d.receiver.stranded(l.tag))
-	d.bell.ring() // Another link may be waiting for the send slots.
+	l.charge.Release()
 	return nil
 }

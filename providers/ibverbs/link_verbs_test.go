@@ -3,6 +3,7 @@
 package ibverbs
 
 import (
+	"fmt"
 	"testing"
 	"unsafe"
 
@@ -140,7 +141,8 @@ func TestVerbsBadRemoteWrites(t *testing.T) {
 	require.NoError(t, err)
 	err = brokenBy(t, from)
 	assert.ErrorIs(t, err, core.ErrPeerLost)
-	assert.ErrorContains(t, err, "RDMA write on rxe0:1")
+	assert.ErrorContains(t, err, fmt.Sprintf("RDMA write of 8 bytes from %#x to the peer's %#x on rxe0:1 (RoCE v2 192.0.2.1) to RoCE v2 192.0.2.2",
+		addressOf(a.data), addressOf(b.data)+uint64(len(b.data))))
 	assert.ErrorContains(t, err, "the address lies outside it")
 	assert.Zero(t, from.Written())
 	assert.ErrorIs(t, brokenBy(t, to), core.ErrPeerLost)

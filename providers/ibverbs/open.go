@@ -5,7 +5,6 @@ package ibverbs
 import (
 	"cmp"
 	"log/slog"
-	"slices"
 	"strings"
 
 	"github.com/pinion-ps/pinion/core"
@@ -17,16 +16,16 @@ func (provider) Open(env core.Env) (core.Endpoint, error) {
 	if env.Allocator == nil {
 		return nil, core.Errorf(core.ErrInvalid, "ibverbs needs an allocator for its slots")
 	}
-	if _, err := usablePorts(env.Interface); err != nil {
+	env.Logger = cmp.Or(env.Logger, slog.New(slog.DiscardHandler))
+	e := newEndpoint(env)
+	if _, err := e.usable(); err != nil {
 		return nil, err
 	}
-	env.Logger = cmp.Or(env.Logger, slog.New(slog.DiscardHandler))
-	return &endpoint{env: env}, nil
+	return e, nil
 }
 
-// usablePorts lists the ports that go by the given name, or all if it is empty.
-// It never returns an empty list: the error says at which step they ran out.
-func usablePorts(name string) ([]ports.Port, error) {
+// loadDevices names the devices that libibverbs can use. It never returns an empty list.
+func loadDevices() ([]string, error) {
 	present := strings.Join(ports.Devices(), ", ")
 	if present == "" {
 		return nil, core.Errorf(core.ErrUnavailable, "this machine has no RDMA device").
@@ -44,26 +43,20 @@ func usablePorts(name string) ([]ports.Port, error) {
 		}
 		return nil, cause.Fix("install ibverbs-providers and load ib_uverbs; a container also needs /dev/infiniband")
 	}
-	all := ports.Scan(devices)
+	return devices, nil
+}
+
+// usablePorts lists the ports that --interface allows, for memory on the given NUMA
+// node. It never returns an empty list: the error says at which step they ran out.
+func usablePorts(allowed string, node int) ([]ports.Port, error) {
+	devices, err := loadDevices()
+	if err != nil {
+		return nil, err
+	}
+	all := ports.Host().Scan(devices, node)
 	if len(all) == 0 {
-		return nil, core.Errorf(core.ErrUnavailable, "no InfiniBand or RoCE port is active on %s", present).
+		return nil, core.Errorf(core.ErrUnavailable, "no InfiniBand or RoCE port is active on %s", strings.Join(devices, ", ")).
 			Fix("check \"rdma link\": InfiniBand needs a subnet manager, and RoCE an interface that is up and has an address")
 	}
-	if name == "" {
-		return all, nil
-	}
-	var named []ports.Port
-	var names []string
-	for _, p := range all {
-		names = append(names, p.Names()...)
-		if slices.Contains(p.Names(), name) {
-			named = append(named, p)
-		}
-	}
-	if len(named) == 0 {
-		slices.Sort(names)
-		return nil, core.Errorf(core.ErrUnavailable, "%q is not an active RDMA device, nor the interface of one", name).
-			Fix("leave --interface out, or give one of: %s", strings.Join(slices.Compact(names), ", "))
-	}
-	return named, nil
+	return ports.Select(all, allowed)
 }

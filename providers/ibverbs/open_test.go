@@ -12,11 +12,13 @@ import (
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
-// untouched is an allocator that Open must not call.
+// untouched is an allocator from which Open must take nothing.
 type untouched struct{ core.Allocator }
 
+func (untouched) Budget() core.Budget { return core.Budget{Node: core.NoNode} }
+
 func TestOpenWithoutADevice(t *testing.T) {
-	_, err := New().Open(core.Env{Allocator: untouched{}, Interface: "no-such-device"})
+	_, err := New().Open(core.Env{Allocator: untouched{}, Network: core.Network{Interface: "no-such-device"}})
 	require.ErrorIs(t, err, core.ErrUnavailable)
 	var explained *core.Error
 	require.ErrorAs(t, err, &explained)

@@ -3,7 +3,6 @@
 package ibverbs
 
 import (
-	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -16,25 +15,34 @@ import (
 )
 
 func TestVerbsChoiceOfDevice(t *testing.T) {
-	for _, c := range []struct{ asked, met, want [2]string }{
-		{met: [2]string{"127.0.0.1", "127.0.0.1"}, want: [2]string{"rxe0", "rxe0"}},
-		{met: [2]string{"192.0.2.2", "192.0.2.1"}, want: [2]string{"rxe1", "rxe0"}},
-		{asked: [2]string{"rdma1", ""}, met: [2]string{"127.0.0.1", "127.0.0.1"}, want: [2]string{"rxe1", "rxe1"}},
-		{asked: [2]string{"rxe0:1", "rxe1"}, met: [2]string{"192.0.2.2", "192.0.2.1"}, want: [2]string{"rxe0", "rxe1"}},
+	for _, c := range []struct{ asked, want [2]string }{
+		{asked: [2]string{"rdma1", "192.0.2.2"}, want: [2]string{"rxe1", "rxe1"}},
+		{asked: [2]string{"rxe0:1", "rxe1"}, want: [2]string{"rxe0", "rxe1"}},
+		{asked: [2]string{"lo, 192.0.2.2/32", "rdma0"}, want: [2]string{"rxe1", "rxe0"}},
 	} {
-		links, err := meet(t.Context(), [2]side{openSide(t, c.asked[0], 1<<20), openSide(t, c.asked[1], 1<<20)},
-			[2]netip.AddrPort{netip.MustParseAddrPort(c.met[0] + ":1"), netip.MustParseAddrPort(c.met[1] + ":1")})
-		require.NoError(t, err)
-		assert.Equal(t, c.want, [2]string{links[0].dev.name, links[1].dev.name}, "%+v", c)
-		pass(t, links[0], links[1], 10_000)
+		from, to := connect(t, openSide(t, c.asked[0], 1<<20), openSide(t, c.asked[1], 1<<20))
+		assert.Equal(t, c.want, [2]string{from.dev.name, to.dev.name}, "%+v", c)
+		pass(t, from, to, 10_000)
+	}
+}
+
+func TestVerbsRailsFollowTheBudget(t *testing.T) {
+	for budget, rails := range map[int64]int{deviceBudget: 0, 2 * deviceBudget: 1} {
+		from, to := connect(t, openSide(t, "", budget), openSide(t, "192.0.2.0/24", 2*deviceBudget))
+		require.Len(t, from.rails, rails)
+		require.Len(t, to.rails, rails)
+		for i, rail := range from.rails {
+			assert.NotEqual(t, from.dev, rail.(*link).dev)
+			pass(t, rail.(*link), to.rails[i].(*link), 10_000)
+		}
 	}
 }
 
 func TestVerbsUnknownInterface(t *testing.T) {
-	_, err := New().Open(core.Env{Allocator: untouched{}, Interface: "lo"})
+	_, err := New().Open(core.Env{Allocator: untouched{}, Network: core.Network{Interface: "lo"}})
 	assert.ErrorIs(t, err, core.ErrUnavailable)
 	assert.ErrorContains(t, err, `"lo" is not an active RDMA device`)
-	assert.ErrorContains(t, err, "rdma0, rdma1, rxe0, rxe0:1, rxe1, rxe1:1")
+	assert.ErrorContains(t, err, "192.0.2.0/24, rdma0, rdma1, rxe0, rxe0:1, rxe1, rxe1:1")
 }
 
 // The library is loaded once, so the test runs itself again with a broken one in its place.
@@ -68,7 +76,7 @@ func TestVerbsMemlockBelowTheSmallestReserve(t *testing.T) {
 	a := openSide(t, "rxe0", 1<<20)
 	t.Run("Refused", func(t *testing.T) {
 		withMemlock(t, minReserve/2)
-		_, err := meet(t.Context(), [2]side{a, a}, [2]netip.AddrPort{})
+		_, err := meet(t.Context(), [2]side{a, a})
 		assert.ErrorIs(t, err, core.ErrPinLimit)
 		assert.ErrorContains(t, err, "register 8.0 KiB on rxe0")
 		assert.Zero(t, pinned(t))

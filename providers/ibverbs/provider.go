@@ -12,6 +12,10 @@
 // has arrived to its link, and Read copies it out and posts its slot again. While
 // no slot is posted, the sending device retries. WriteRemote is an RDMA write.
 //
+// Peers exchange all their ports, and try pairs in the order that package ports
+// gives. The first to pass a trial is the link. Pairs on further devices, and more
+// queue pairs on a bond, are its rails, as far as the pin budget allows.
+//
 // The library is opened at run time. Where it is missing, or the program was built
 // without cgo, the provider is unavailable.
 package ibverbs
@@ -22,5 +26,7 @@ import "github.com/pinion-ps/pinion/core"
 func New() core.Provider { return provider{} }
 
 type provider struct{}
+
+var _ core.Planner = provider{}
 
 func (provider) Name() string { return "ibverbs" }

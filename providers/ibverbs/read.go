@@ -3,11 +3,14 @@
 package ibverbs
 
 import (
+	"fmt"
+
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
 )
 
-// repostBytes is how much Read copies before it posts slots again. Less keeps the
+// repostBytes is how much is read of what one poll brought before slots are posted again.
+// Less keeps the
 // receive queue fuller during a long Read, and costs more calls into C.
 const repostBytes = 128 << 10
 
@@ -17,7 +20,7 @@ func (l *link) received(c *verbs.Completion, slot int32) bool {
 	r := l.dev.receiver
 	switch {
 	case c.Status() != verbs.Success:
-		l.failCompletion("receive", c)
+		l.failCompletion(fmt.Sprintf("receive into slot %d, of %d bytes,", slot, r.slotSize), c)
 	case c.Len() < tagSize || c.Len() > r.slotSize || r.tag(slot) != l.tag:
 		l.failure.set(core.Errorf(core.ErrProtocol, "receive on %s: a message of %d bytes lacks this link's tag", l, c.Len()))
 		l.garbled = true
@@ -33,7 +36,7 @@ func (l *link) Read(p []byte) (int, error) {
 	// Loaded first, so that the messages from before the failure are seen below.
 	failure := l.failure.get()
 	r := l.dev.receiver
-	n, reposted, emptied := 0, 0, emptyChain
+	n := 0
 	for n < len(p) && l.fetch() {
 		rest := r.payload(l.reading.head)[l.offset:]
 		copied := copy(p[n:], rest)
@@ -42,15 +45,12 @@ func (l *link) Read(p []byte) (int, error) {
 			l.offset += copied
 			break
 		}
-		l.offset = 0
-		r.push(&emptied, r.pop(&l.reading), 0)
-		if n-reposted >= repostBytes {
-			l.dev.repost(emptied)
-			reposted, emptied = n, emptyChain
+		l.unposted, l.offset = l.unposted+l.offset+copied, 0
+		r.push(&l.emptied, r.pop(&l.reading), 0)
+		if l.unposted >= repostBytes || l.reading == emptyChain {
+			l.dev.repost(l.emptied)
+			l.unposted, l.emptied = 0, emptyChain
 		}
-	}
-	if emptied != emptyChain {
-		l.dev.repost(emptied)
 	}
 	if n > 0 || failure == nil || l.fetch() {
 		return n, nil

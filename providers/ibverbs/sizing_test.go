@@ -1,51 +1,119 @@
 package ibverbs
 
 import (
-	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/pinion-ps/pinion/core"
 )
 
-var roomyDevice = limits{send: 1 << 15, receive: 1 << 15, completion: 1<<15 - 1}
+var roomyDevice = limits{send: 1 << 15, receive: 1 << 15, completion: 1<<15 - 1, region: 1 << 30}
+
+func sized(budget int64, page int, cards core.Cards, peers int) sizing {
+	return sizing{core.Budget{Bytes: budget, PageSize: page}, cards, peers, roomyDevice}
+}
 
 func TestFirstLayoutTakesAQuarterOfTheBudget(t *testing.T) {
 	for budget, want := range map[int64]layout{
-		0:       {reserve: 8 << 10, slotSize: 1 << 10, receiveSlots: 5, sendSlots: 3, depth: 16, completions: 21},
-		1 << 20: {reserve: 256 << 10, slotSize: 4 << 10, receiveSlots: 40, sendSlots: 24, depth: 16, completions: 256},
-		7 << 20: {reserve: 1792 << 10, slotSize: 16 << 10, receiveSlots: 70, sendSlots: 42, depth: 64, completions: 1792},
-		1 << 40: {reserve: 4 << 20, slotSize: 32 << 10, receiveSlots: 80, sendSlots: 48, depth: 64, completions: 4096},
+		0:       {reserve: 8 << 10, slotSize: 1 << 10, receiveSlots: 5, sendSlots: 3, completions: 31},
+		1 << 20: {reserve: 256 << 10, slotSize: 4 << 10, receiveSlots: 40, sendSlots: 24, completions: 255},
+		7 << 20: {reserve: 1792 << 10, slotSize: 16 << 10, receiveSlots: 70, sendSlots: 42, completions: 2047},
+		1 << 40: {reserve: 4 << 20, slotSize: 32 << 10, receiveSlots: 80, sendSlots: 48, completions: 4095},
 	} {
-		assert.Equal(t, want, layouts(budget, 4096, roomyDevice)[0], "under a budget of %d", budget)
+		assert.Equal(t, want, sized(budget, 4096, core.Cards{Count: 1}, 1).layouts(0)[0], "under a budget of %d", budget)
 	}
 }
 
-func TestEveryLayoutFitsItsReserveAndTheDevice(t *testing.T) {
-	for _, most := range []limits{roomyDevice, {send: 8, receive: 16, completion: 64}, {send: 1, receive: 1, completion: 2}} {
-		for _, page := range []int{4 << 10, 64 << 10} {
-			for budget := int64(0); budget < 1<<34; budget += budget/3 + 1000 {
-				all := layouts(budget, page, most)
-				require.Equal(t, max(minReserve, page), all[len(all)-1].reserve)
-				for i, l := range all {
-					require.True(t, l.reserve%page == 0 && (i == 0 || l.reserve < all[i-1].reserve) &&
-						(l.sendSlots+l.receiveSlots)*l.slotSize <= l.reserve && l.sendSlots > 0 &&
-						l.receiveSlots > 0 && l.receiveSlots <= most.receive && l.depth > 0 && l.depth <= most.send &&
-						l.completions > l.receiveSlots && l.completions <= most.completion,
-						fmt.Sprintf("%+v, for a budget of %d, pages of %d and limits %+v", l, budget, page, most))
+func eachSizing(check func(sizing)) {
+	for _, page := range []int{4 << 10, 64 << 10} {
+		for _, cards := range []core.Cards{{Count: 1}, {Count: 1, Charged: true}, {Count: 8, Charged: true}, {Count: 2, Members: 2, Charged: true}} {
+			for _, peers := range []int{1, 2, 16, 256} {
+				for budget := int64(0); budget < 1<<34; budget += budget/3 + 1000 {
+					check(sized(budget, page, cards, peers))
 				}
 			}
 		}
 	}
 }
 
+func TestEveryLayoutFitsItsReserveAndTheDevice(t *testing.T) {
+	eachSizing(func(s sizing) {
+		for _, s.most = range []limits{roomyDevice, {8, 16, 64, 128 << 10}, {1, 1, 2, 1 << 30}} {
+			all, sh := s.layouts(0), s.shape()
+			require.Equal(t, max(minReserve, s.PageSize), all[len(all)-1].reserve)
+			for _, l := range all {
+				if l.reserve%s.PageSize != 0 || l.reserve > s.most.region || (l.sendSlots+l.receiveSlots)*l.slotSize > l.reserve ||
+					l.sendSlots < 1 || l.receiveSlots < 1 || l.receiveSlots > s.most.receive || sh.depth < 1 || sh.depth > s.most.send ||
+					l.completions <= l.receiveSlots || l.completions > s.most.completion || sh.devices*sh.members > core.MaxRails {
+					require.Failf(t, "a layout does not fit", "%+v and %+v, for %+v", l, sh, s)
+				}
+			}
+		}
+	})
+}
+
+// Otherwise the first peers would take what the last ones need.
+func TestEveryPeerFitsAnyBudgetFromTheLeastOn(t *testing.T) {
+	eachSizing(func(s sizing) {
+		if f := s.footprint(); int64(f.Devices*f.Reserve)+f.Queues > max(s.Bytes, f.Least) {
+			require.Failf(t, "a footprint is over the budget", "%+v, for %+v", f, s)
+		}
+	})
+}
+
+func TestReservesDoNotGrowWithPeers(t *testing.T) {
+	eachSizing(func(s sizing) {
+		few := s
+		few.peers = 2
+		if a, b := few.footprint(), s.footprint(); b.Devices*b.Reserve > 2*a.Devices*a.Reserve {
+			require.Failf(t, "the reserves grew", "from %+v to %+v, for %+v", a, b, s)
+		}
+	})
+}
+
+// docs/memory.md gives these.
+func TestFloors(t *testing.T) {
+	for _, c := range []struct {
+		page    int
+		charged bool
+		want    [3]int64 // in KiB, for 1, 8 and 256 peers
+	}{
+		{4 << 10, false, [3]int64{8, 8, 8}},
+		{4 << 10, true, [3]int64{24, 64, 1568}},
+		{64 << 10, true, [3]int64{320, 768, 17088}},
+	} {
+		var got [3]int64
+		for i, peers := range []int{1, 8, 256} {
+			got[i] = sized(0, c.page, core.Cards{Count: 1, Charged: c.charged}, peers).least() >> 10
+		}
+		assert.Equal(t, c.want, got)
+	}
+}
+
+func TestRailsGiveWayToPeers(t *testing.T) {
+	cards := core.Cards{Count: 2, Members: 2, Charged: true}
+	assert.Equal(t, shape{2, 2, 64}, sized(7<<20, 4096, cards, 4).shape())
+	assert.Equal(t, shape{1, 1, 16}, sized(7<<20, 4096, cards, 256).shape())
+	assert.Equal(t, shape{2, 2, 64}, sized(1<<30, 4096, cards, 256).shape())
+}
+
+func TestDevicesBeyondTheShapeTakeLessAndLess(t *testing.T) {
+	s, total := sized(7<<20, 4096, core.Cards{Count: 8}, 8), 0
+	for open := range 8 {
+		total += s.layouts(open)[0].reserve
+	}
+	assert.LessOrEqual(t, int64(total), s.Bytes/2)
+}
+
 func TestLateLinksGetShorterQueues(t *testing.T) {
-	l := layouts(1<<40, 4096, roomyDevice)[0]
-	room, links := roomyDevice.completion-l.receiveSlots, 0
-	assert.Equal(t, l.depth, l.linkDepth(room))
-	for depth := l.linkDepth(room); depth > 0; depth = l.linkDepth(room) {
+	sh := sized(1<<40, 4096, core.Cards{Count: 1}, 1).shape()
+	room, links := roomyDevice.completion, 0
+	assert.Equal(t, sh.depth, sh.linkDepth(room))
+	for depth := sh.linkDepth(room); depth > 0; depth = sh.linkDepth(room) {
 		room, links = room-depth, links+1
 	}
 	assert.Zero(t, room)
-	assert.Greater(t, links, roomyDevice.completion/l.depth)
+	assert.Greater(t, links, roomyDevice.completion/sh.depth)
 }

@@ -41,7 +41,7 @@ func TestVerbsSteadyStateHasNoCopiesRegistrationsOrAllocs(t *testing.T) {
 	start := func(device string) (*fabric.Node, *memory) {
 		m := newMemory(t, 3<<20)
 		node, err := fabric.New(fabric.Config{
-			Allocator: m, Providers: []core.Provider{New()}, Interface: device, Token: "test", PeerTimeout: 10 * patience,
+			Allocator: m, Providers: []core.Provider{New()}, Network: core.Network{Interface: device}, Token: "test", PeerTimeout: 10 * patience,
 		})
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, node.Close(ctx)) })

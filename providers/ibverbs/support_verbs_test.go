@@ -57,9 +57,17 @@ func newMemory(t *testing.T, budget int64) *memory {
 	return &memory{budget: budget, data: data}
 }
 
-func (m *memory) PinBudget() int64 { return m.budget }
+func (m *memory) Budget() core.Budget {
+	return core.Budget{Bytes: m.budget, PageSize: os.Getpagesize(), Node: core.NoNode}
+}
 
-func (m *memory) Reserve(r core.Registrar, n int) ([]byte, core.Lease, error) {
+func (m *memory) Charge(_ context.Context, _ core.Registrar, _ int64, create func() error) (core.Charge, error) {
+	return noCharge{}, create()
+}
+
+func (m *memory) Pooled() bool { return true }
+
+func (m *memory) Reserve(_ context.Context, r core.Registrar, n int) ([]byte, core.Lease, error) {
 	mem, err := mapBytes(n)
 	if err != nil {
 		return nil, nil, err
@@ -116,7 +124,7 @@ type side struct {
 
 func openSide(t *testing.T, device string, budget int64) side {
 	m := newMemory(t, budget)
-	e, err := New().Open(core.Env{Allocator: m, Interface: device})
+	e, err := New().Open(core.Env{Allocator: m, Network: core.Network{Interface: device}})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, e.Close()) })
 	return side{e, m}
@@ -126,13 +134,15 @@ func openSide(t *testing.T, device string, budget int64) side {
 type meeting struct {
 	core.Meeting // The provider calls nothing else.
 	dialed       bool
-	local        netip.AddrPort
 	to, from     chan []byte
 }
 
 func (m meeting) Dialed() bool { return m.dialed }
 
-func (m meeting) Addrs() (local, remote netip.AddrPort) { return m.local, netip.AddrPort{} }
+func (m meeting) Addrs() (local, remote netip.AddrPort) { return local, remote }
+
+// Trial leaves the links untouched, so that tests can count from their first message.
+func (m meeting) Trial(context.Context, core.Link) error { return nil }
 
 func (m meeting) Exchange(_ context.Context, ours []byte) ([]byte, error) {
 	m.to <- ours
@@ -142,8 +152,7 @@ func (m meeting) Exchange(_ context.Context, ours []byte) ([]byte, error) {
 	return nil, errors.New("the peer gave up")
 }
 
-// meet connects two sides, as if they had reached each other between the given addresses.
-func meet(ctx context.Context, sides [2]side, addrs [2]netip.AddrPort) (links [2]*link, err error) {
+func meet(ctx context.Context, sides [2]side) (links [2]*link, err error) {
 	channels := [2]chan []byte{make(chan []byte, 2), make(chan []byte, 2)}
 	var errs [2]error
 	var wg sync.WaitGroup
@@ -151,7 +160,7 @@ func meet(ctx context.Context, sides [2]side, addrs [2]netip.AddrPort) (links [2
 		wg.Go(func() {
 			defer close(channels[i])
 			var l core.Link
-			l, errs[i] = s.Connect(ctx, meeting{dialed: i == 0, local: addrs[i], to: channels[i], from: channels[1-i]})
+			l, errs[i] = s.Connect(ctx, meeting{dialed: i == 0, to: channels[i], from: channels[1-i]})
 			links[i], _ = l.(*link)
 		})
 	}
@@ -160,7 +169,7 @@ func meet(ctx context.Context, sides [2]side, addrs [2]netip.AddrPort) (links [2
 }
 
 func connect(t *testing.T, a, b side) (*link, *link) {
-	links, err := meet(t.Context(), [2]side{a, b}, [2]netip.AddrPort{})
+	links, err := meet(t.Context(), [2]side{a, b})
 	require.NoError(t, err)
 	return links[0], links[1]
 }

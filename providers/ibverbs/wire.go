@@ -2,19 +2,24 @@ package ibverbs
 
 import (
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"math/bits"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
-// Peers set up a link in three exchanges. Each message starts with the version and its step.
+// Peers exchange offers, and then set up each rail in three exchanges and a trial. Each message starts with the version and its step.
 const (
 	wireVersion = 1
 
 	stepOffer = 1 // the addresses of the sender's ports
-	stepHello = 2 // its queue pair, on the port that both chose
-	stepReady = 3 // nothing: its queue pair can now receive
+	stepPick  = 2 // from the dialer: the pair to try next, or nothing when it is done
+	stepHello = 3 // the sender's queue pair, on that port
+	stepReady = 4 // nothing: its queue pair can now receive
+
+	stepRefusal = 5 // in place of the last two: 1 for a lack of pin budget or else 0, then why
 )
 
 // maxOffer bounds the addresses in an offer, and with it the work of choosing a pair.
@@ -22,6 +27,11 @@ const maxOffer = 256
 
 // tagSize is the length of the receiver's tag, which starts every message on a link.
 const tagSize = 8
+
+type pick struct {
+	Dialer, Listener uint8  // indexes into the offers
+	Milliseconds     uint16 // allowed for the trial
+}
 
 type hello struct {
 	Tag      uint64
@@ -66,6 +76,37 @@ func parseOffer(message []byte) ([]ports.Address, error) {
 		}
 	}
 	return offer, nil
+}
+
+// parsePick is given the lengths of the offers. It returns nil when the dialer is done.
+func parsePick(message []byte, dialer, listener int) (*pick, error) {
+	values, err := decode[pick](message, stepPick, 0, 1)
+	if len(values) == 0 || err != nil {
+		return nil, err
+	}
+	if p := values[0]; int(p.Dialer) >= dialer || int(p.Listener) >= listener {
+		return nil, core.Errorf(core.ErrProtocol, "the peer picked addresses %d and %d, which were not offered", p.Dialer, p.Listener)
+	}
+	return &values[0], nil
+}
+
+func encodeRefusal(why error) []byte {
+	message := []byte{wireVersion, stepRefusal, 0}
+	if errors.Is(why, core.ErrPinLimit) {
+		message[2] = 1
+	}
+	return fmt.Appendf(message, "%.2000s", why)
+}
+
+// parseRefusal returns nil for any other message.
+func parseRefusal(message []byte) error {
+	if len(message) < 3 || message[0] != wireVersion || message[1] != stepRefusal {
+		return nil
+	}
+	if message[2] == 1 {
+		return core.Errorf(core.ErrPinLimit, "%s", message[3:])
+	}
+	return core.Errorf(core.ErrRefused, "%s", message[3:])
 }
 
 func parseHello(message []byte) (hello, error) {

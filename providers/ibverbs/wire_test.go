@@ -40,7 +40,7 @@ func TestBadSetUpMessagesAreRefused(t *testing.T) {
 		"another step":       encode(stepHello, goodOffer...),
 		"no address":         encode[ports.Address](stepOffer),
 		"too many addresses": encode(stepOffer, slices.Repeat(goodOffer[:1], maxOffer+1)...),
-		"a cut-off address":  encode(stepOffer, goodOffer...)[:30],
+		"a cut-off address":  encode(stepOffer, goodOffer...)[:40],
 		"an unknown kind":    encode(stepOffer, ports.Address{Kind: 9, LID: 1}),
 		"a zero GID":         encode(stepOffer, ports.Address{Kind: ports.RoCEv2}),
 	} {
@@ -83,8 +83,8 @@ func FuzzParseOffer(f *testing.F) {
 		again, err := parseOffer(encode(stepOffer, offer...))
 		require.NoError(t, err)
 		require.Equal(t, offer, again)
-		if ours, theirs, ok := ports.Choose(goodOffer, offer); ok {
-			require.Equal(t, goodOffer[ours].Kind, offer[theirs].Kind)
+		for _, pair := range ports.Order(goodOffer, offer, func(int, ports.Address) bool { return true }) {
+			require.Equal(t, goodOffer[pair.Ours].Kind, offer[pair.Theirs].Kind)
 		}
 	})
 }
@@ -105,6 +105,32 @@ func FuzzParseReady(f *testing.F) {
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if !refused(t, parseReady(message)) {
 			require.Equal(t, encode[byte](stepReady), message)
+		}
+	})
+}
+
+func FuzzParsePick(f *testing.F) {
+	f.Add(encode(stepPick, pick{1, 2, 1000}))
+	f.Add(encode(stepPick, pick{2, 0, 0}))
+	f.Add(encode[pick](stepPick))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		if p, err := parsePick(message, 2, 3); !refused(t, err) && p != nil {
+			require.True(t, p.Dialer < 2 && p.Listener < 3)
+			require.Equal(t, message, encode(stepPick, *p))
+		}
+	})
+}
+
+func FuzzParseRefusal(f *testing.F) {
+	f.Add(encodeRefusal(core.ErrPinLimit))
+	f.Add(encodeRefusal(errors.New("100%d")))
+	f.Add(encode(stepHello, goodHello))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		if why := parseRefusal(message); why != nil {
+			require.Equal(t, string(message[3:]), why.Error())
+			require.Equal(t, message[2] == 1, errors.Is(why, core.ErrPinLimit))
+			_, err := parseHello(message)
+			require.Error(t, err)
 		}
 	})
 }

@@ -76,7 +76,7 @@ func (l *link) WriteRemote(src []byte, local, addr, remote uint64) (bool, error)
 		return false, core.Errorf(core.ErrInvalid, "RDMA write on %s: the keys %#x and %#x must fit in 32 bits", l, local, remote)
 	}
 	l.dev.mu.Lock()
-	batch := l.queue.Write(len(src), l.maxMessage, l.batch[:])
+	batch := l.queue.Write(sendq.Buffer{Len: len(src), From: verbs.Address(src), To: addr}, l.maxMessage, l.batch[:])
 	l.dev.mu.Unlock()
 	if len(batch) == 0 {
 		return false, nil
@@ -95,13 +95,10 @@ func (l *link) Written() uint64 { return l.written.Load() }
 
 // sent takes the completion of a send or a remote write. The caller holds the device's mu.
 func (l *link) sent(c *verbs.Completion) {
-	switch {
-	case c.Status() == verbs.Success:
-		l.queue.Complete(c.ID())
-		l.written.Store(l.queue.Written())
-	case l.queue.IsWrite(c.ID()):
-		l.failCompletion("RDMA write", c)
-	default:
-		l.failCompletion("send", c)
+	if c.Status() != verbs.Success {
+		l.failCompletion(l.queue.Describe(c.ID()), c)
+		return
 	}
+	l.queue.Complete(c.ID())
+	l.written.Store(l.queue.Written())
 }

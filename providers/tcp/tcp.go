@@ -20,13 +20,15 @@ type provider struct{}
 
 func (provider) Name() string { return "tcp" }
 
-func (provider) Open(core.Env) (core.Endpoint, error) { return endpoint{}, nil }
+func (provider) Open(env core.Env) (core.Endpoint, error) {
+	return endpoint{int(env.TrafficClass)}, nil
+}
 
-type endpoint struct{}
+type endpoint struct{ trafficClass int }
 
 func (endpoint) Close() error { return nil }
 
-func (endpoint) Connect(_ context.Context, m core.Meeting) (core.Link, error) {
+func (e endpoint) Connect(_ context.Context, m core.Meeting) (core.Link, error) {
 	local, remote := m.Addrs()
 	fd, err := m.Hijack()
 	if err != nil {
@@ -36,6 +38,11 @@ func (endpoint) Connect(_ context.Context, m core.Meeting) (core.Link, error) {
 		// Within a host there is no network to congest, and a default that paces, such as
 		// BBR, slows a round by a third. Any user may choose Reno; a refusal costs only speed.
 		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+	}
+	if e.trafficClass != 0 {
+		// A socket may be of either family, whatever its addresses, and one of these fits it.
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, e.trafficClass)
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, e.trafficClass)
 	}
 	return socket.NewLink(fd), nil
 }

@@ -51,7 +51,7 @@ func TestARoundOverShmTouchesEachBufferOnceWhereItLies(t *testing.T) {
 	j.requireRamp(tensors[0], 3)
 	server := j.server()
 	require.Equal(t, fabric.Stats{Borrowed: 4 * 4 * length}, server.Transport)
-	require.Zero(t, server.Pool.Slabs+server.Pool.Extents)
+	require.Zero(t, server.Pool.Slabs.Held+server.Pool.Extents.Held)
 	require.Zero(t, j.workers[0].Stats().Transport)
 }
 

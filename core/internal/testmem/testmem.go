@@ -3,6 +3,7 @@
 package testmem
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -42,6 +43,7 @@ type block struct {
 	a          *Allocator
 	start, end int
 	freed      bool
+	foreign    bool
 	holds      int
 	pins       []*pin
 }
@@ -92,8 +94,37 @@ func (a *Allocator) RefusePins() {
 // Fd implements [core.Allocator].
 func (a *Allocator) Fd() int { return a.fd }
 
-// PinBudget implements [core.Allocator].
-func (a *Allocator) PinBudget() int64 { return a.budget }
+// Budget implements [core.Allocator].
+func (a *Allocator) Budget() core.Budget {
+	return core.Budget{Bytes: a.budget, PageSize: os.Getpagesize(), Node: core.NoNode}
+}
+
+// Charge implements [core.Allocator]. It counts charges as leases, of no bytes.
+func (a *Allocator) Charge(_ context.Context, _ core.Registrar, _ int64, create func() error) (core.Charge, error) {
+	if err := create(); err != nil {
+		return nil, err
+	}
+	charge{a}.count(1)
+	return charge{a}, nil
+}
+
+type charge struct{ a *Allocator }
+
+func (charge) Bytes() int64 { return 0 }
+func (c charge) Release()   { c.count(-1) }
+
+func (c charge) count(n int) {
+	c.a.mu.Lock()
+	defer c.a.mu.Unlock()
+	c.a.counts.Leases += n
+}
+
+// Disown makes the buffer that starts at mem look like a caller's own, registered memory.
+func (a *Allocator) Disown(mem []byte) {
+	hold, _ := a.Hold(mem)
+	hold.(*block).foreign = true
+	hold.Release()
+}
 
 // Alloc implements [core.Allocator].
 func (a *Allocator) Alloc(n int) (core.Buffer, error) {
@@ -140,7 +171,7 @@ func (a *Allocator) Hold(mem []byte) (core.Hold, error) {
 }
 
 // Reserve implements [core.Allocator].
-func (a *Allocator) Reserve(r core.Registrar, n int) ([]byte, core.Lease, error) {
+func (a *Allocator) Reserve(_ context.Context, r core.Registrar, n int) ([]byte, core.Lease, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	b, err := a.alloc(n)
@@ -184,13 +215,13 @@ func (b *block) free() {
 
 func (b *block) settle() {
 	if b.freed && b.holds == 0 {
-		b.unpin(func(*pin) bool { return true })
+		b.unpin(func(p *pin) bool { return p.leases == 0 })
 	}
 }
 
 func (b *block) unpin(match func(*pin) bool) {
 	b.pins = slices.DeleteFunc(b.pins, func(p *pin) bool {
-		if p.leases > 0 || !match(p) {
+		if !match(p) {
 			return false
 		}
 		if p.Close() == nil {
@@ -199,6 +230,8 @@ func (b *block) unpin(match func(*pin) bool) {
 		return true
 	})
 }
+
+func (b *block) Pooled() bool { return !b.foreign }
 
 func (b *block) Place(mem []byte) core.Place {
 	return core.Place{Size: size, Offset: uint64(b.a.offset(mem))}
@@ -247,7 +280,7 @@ func (b *block) pin(r core.Registrar) (*pin, error) {
 	}
 	a, n := b.a, int64(b.end-b.start)
 	if a.refuse || a.counts.Pinned+n > a.budget {
-		return nil, fmt.Errorf("pin %d bytes on %s: %w", n, r.Name(), core.ErrPinLimit)
+		return nil, fmt.Errorf("pin %d bytes on %s: %w", n, r.Device().Name, core.ErrPinLimit)
 	}
 	registration, err := r.Register(a.mem[b.start:b.end])
 	if err != nil {

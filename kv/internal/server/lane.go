@@ -9,7 +9,7 @@ import (
 
 const (
 	// laneBytes bounds what one lane has on its way. It covers the delay of a
-	// 400 Gb/s link, and leaves half of a common 8 MiB memlock limit for the rest.
+	// 400 Gb/s link.
 	laneBytes = 4 << 20
 
 	// stepsInLane is how many steps fit a lane however many workers there are,
@@ -24,18 +24,18 @@ const (
 // A lane is a queue of tasks with its own allowance, so that a client that has
 // stopped holds up only the tasks that need it.
 type lane struct {
-	tasks taskList
-	bytes int // of steps under way
-	awake bool
+	tasks         taskList
+	bytes         int // of steps under way
+	awake, inLine bool
 }
 
 // engine runs the lanes.
 type engine struct {
 	awake, running []*lane
 	run            func() // made once, so that scheduling allocates nothing
-	starved        []*lane
-	stepsOut       int // steps that wait for transfers
+	stepsOut       int    // steps that wait for transfers
 	poolLimit      int64
+	scratchState
 
 	requests freeList[request]
 	tasks    freeList[task]
@@ -50,6 +50,7 @@ func (s *Server) initEngine() {
 	s.sources, s.blocks = make([][]byte, s.Workers), make([][]byte, max(s.Workers, 2))
 	s.block = make([]byte, wire.MaxInline)
 	s.poolLimit = s.Pool.Stats().Limit
+	s.initScratch()
 	s.run = func() {
 		s.running, s.awake = s.awake, s.running[:0]
 		for _, l := range s.running {
@@ -86,16 +87,17 @@ func (s *Server) advance(l *lane) {
 		if !t.begun && t.entry != nil {
 			err = s.prepare(t)
 		}
-		t.begun = true
+		if !t.begun {
+			t.begun, t.stepSize = true, s.stepSize(t)
+		}
 		if err == nil && t.next < t.end {
-			n := s.stepSize(t)
-			err = s.beginStep(t, n)
-			if errors.Is(err, core.ErrPoolLimit) && s.stepsOut > 0 {
-				// Steps under way will give scratch memory back.
-				s.starved = append(s.starved, l)
+			n := int(min(t.stepSize, t.end-t.next))
+			if err = s.beginStep(t, n); errors.Is(err, errWait) {
 				return
 			}
-			done += n
+			if done += n; len(s.running) > 1 && len(t.steps) > 0 {
+				done = turnBytes // Lanes take scratch memory a step at a time.
+			}
 			if t.next += int64(n); t.next%t.layout.Part == 0 {
 				t.next += t.layout.Stride() - t.layout.Part
 			}
@@ -109,15 +111,15 @@ func (s *Server) advance(l *lane) {
 
 // stepSize is a whole part, so that a push is applied a part at a time. A round of
 // many workers takes less, to bound its scratch memory.
-func (s *Server) stepSize(t *task) int {
+func (s *Server) stepSize(t *task) int64 {
 	n := t.layout.Part
 	if t.round != nil && t.layout.Size > wire.MaxInline {
-		room := min(laneBytes, s.poolLimit/2)
+		room := int64(s.scratchSize())
 		for n > minStep && n*int64(len(t.requests))*stepsInLane > room {
 			n /= 2
 		}
 	}
-	return int(min(n, t.end-t.next))
+	return n
 }
 
 // settle finishes a task that has failed, or has nothing left to do.

@@ -51,6 +51,7 @@ func New(cfg Config) *Server {
 
 // Free gives the stored tensors back to the pool. The node is closed.
 func (s *Server) Free() {
+	s.watch.Stop()
 	for _, e := range s.store.entries {
 		e.free()
 	}

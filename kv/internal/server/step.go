@@ -1,10 +1,10 @@
 package server
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/kv/reduce"
@@ -20,7 +20,8 @@ type step struct {
 	task      *task
 	offset    int64
 	size      int
-	scratch   []core.Buffer // one for each request; the first may hold the result
+	scratch   scratch
+	slots     [][]byte // of the scratch memory, one for each request; the first may hold the result
 	transfers []fabric.Transfer
 	pending   int
 	computed  bool
@@ -34,14 +35,37 @@ func (q *request) fetched() bool { return q.src.Len() > 0 && !q.src.Mapped() }
 func (q *request) written() bool { return q.dst.Len() > 0 && !q.dst.Mapped() }
 
 // beginStep leaves nothing behind if it fails.
-func (s *Server) beginStep(t *task, size int) error {
+func (s *Server) beginStep(t *task, size int) (err error) {
+	// Slot 0 also serves a result that some worker cannot be given where it lies.
+	needs := func(i int) bool {
+		return t.requests[i].fetched() || i == 0 && t.round != nil && slices.ContainsFunc(t.requests, (*request).written)
+	}
+	stride, total := (size+scratchAlign-1)&^(scratchAlign-1), 0
+	for i := range t.requests {
+		if needs(i) {
+			total += stride
+		}
+	}
+	var memory scratch
+	if total > 0 {
+		if memory, err = s.takeScratch(t.lane, total); errors.Is(err, errWait) {
+			return err
+		} else if err != nil {
+			return fmt.Errorf("server %d has no room to work on key %s: %w", s.Rank, wire.Quote(t.key), err)
+		}
+	}
 	st := s.steps.get()
 	if st.done == nil {
 		st.done = func(err error) { s.transferDone(st, err) }
 	}
 	count := len(t.requests)
 	st.task, st.offset, st.size, st.pending, st.computed = t, t.next, size, 0, false
-	st.scratch = cleared(st.scratch, count)
+	st.scratch, st.slots = memory, cleared(st.slots, count)
+	for i, rest := 0, memory.mem; len(rest) > 0; i++ {
+		if needs(i) {
+			st.slots[i], rest = rest[:size], rest[stride:]
+		}
+	}
 	if len(st.transfers) < count {
 		st.transfers = make([]fabric.Transfer, count)
 		for i := range st.transfers {
@@ -52,7 +76,7 @@ func (s *Server) beginStep(t *task, size int) error {
 	t.lane.bytes += size * count
 	s.stepsOut++
 
-	err := s.gather(st)
+	err = s.gather(st)
 	if err == nil && st.pending == 0 {
 		err = s.compute(st)
 	}
@@ -65,15 +89,8 @@ func (s *Server) beginStep(t *task, size int) error {
 func (s *Server) gather(st *step) (err error) {
 	t := st.task
 	for i, q := range t.requests {
-		if q.fetched() || i == 0 && t.round != nil && slices.ContainsFunc(t.requests, (*request).written) {
-			if st.scratch[i], err = s.Pool.Alloc(st.size); err != nil {
-				return fmt.Errorf("server %d has no room to work on key %s: %w", s.Rank, wire.Quote(t.key), err)
-			}
-		}
-	}
-	for i, q := range t.requests {
 		if q.fetched() {
-			if err = q.src.Fetch(&st.transfers[i], st.scratch[i].Bytes(), st.inWindow()); err != nil {
+			if err = q.src.Fetch(&st.transfers[i], st.slots[i], st.inWindow()); err != nil {
 				return err
 			}
 			st.pending++
@@ -107,7 +124,7 @@ func (s *Server) compute(st *step) (err error) {
 		case q.inlineIn:
 			sources[i] = q.payload.Bytes()
 		case q.fetched():
-			sources[i] = st.scratch[i].Bytes()
+			sources[i] = st.slots[i]
 		default:
 			if sources[i], err = q.src.Borrow(st.inWindow(), st.size); err != nil {
 				return err
@@ -118,7 +135,7 @@ func (s *Server) compute(st *step) (err error) {
 		t.applied = true
 		return t.entry.apply(st.offset, sources[0], t.flags&wire.FlagSet != 0, s.blocks)
 	}
-	result := st.scratch[0].Bytes()
+	result := st.slots[0]
 	switch {
 	case result != nil:
 	case st.size <= len(s.block):
@@ -196,15 +213,16 @@ func (s *Server) scatter(st *step, result []byte) error {
 // write stays in the pool's quarantine.
 func (s *Server) endStep(st *step) {
 	t := st.task
-	for i, scratch := range st.scratch {
-		if st.pending > 0 {
-			st.transfers[i].Cancel()
-		}
-		_ = scratch.Free()
+	quarantined := false
+	for i := range st.slots {
+		quarantined = st.pending > 0 && st.transfers[i].Cancel() || quarantined
 	}
+	s.giveScratch(st.scratch, quarantined)
+	st.scratch = scratch{}
+	clear(st.slots)
 	i := slices.Index(t.steps, st)
 	t.steps = slices.Delete(t.steps, i, i+1)
-	t.lane.bytes -= st.size * len(st.scratch)
+	t.lane.bytes -= st.size * len(st.slots)
 	s.stepsOut--
 	s.steps.put(st)
 }
@@ -213,9 +231,6 @@ func (s *Server) endStep(st *step) {
 func (s *Server) dropStep(st *step) {
 	l := st.task.lane
 	s.endStep(st)
+	s.wakeLine()
 	s.wake(l)
-	for _, starved := range s.starved {
-		s.wake(starved)
-	}
-	s.starved = s.starved[:0]
 }

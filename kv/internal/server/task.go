@@ -18,9 +18,10 @@ type task struct {
 	applied bool // some part of a push has been
 	round   *round
 
-	begun bool
-	next  int64 // where the next step starts
-	steps []*step
+	begun    bool
+	stepSize int64
+	next     int64 // where the next step starts
+	steps    []*step
 
 	list        *taskList
 	prev, after *task

@@ -7,7 +7,7 @@ const (
 	// evenly and overlap more; larger ones cost fewer messages. At the upper end,
 	// the parts of a few workers fit a core's second-level cache.
 	minPart = 64 << 10
-	maxPart = 512 << 10
+	MaxPart = 512 << 10
 
 	// partsPerServer is how many parts each server gets, where the bounds allow.
 	partsPerServer = 4
@@ -46,7 +46,7 @@ func Home[K string | []byte](key K, servers int) int {
 
 // NewLayout depends on nothing but its arguments, so that all processes agree.
 func NewLayout[K string | []byte](key K, size int64, servers int) Layout {
-	share := min(max(size/int64(servers*partsPerServer), minPart), maxPart)
+	share := min(max(size/int64(servers*partsPerServer), minPart), MaxPart)
 	return Layout{Size: size, Part: 1 << (bits.Len64(uint64(share)) - 1), Home: Home(key, servers), Servers: servers}
 }
 

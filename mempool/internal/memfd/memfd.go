@@ -44,8 +44,31 @@ func (f *File) Grow(size int) (mem []byte, start int64, err error) {
 		return nil, 0, errors.Join(os.NewSyscallError("ftruncate", err), unix.Munmap(mem))
 	}
 	f.size += int64(size)
-	_ = unix.Madvise(mem, unix.MADV_HUGEPAGE) // A hint, which the kernel may refuse.
 	return mem, start, nil
+}
+
+// PreferHugePages is a hint, which the kernel may refuse.
+func PreferHugePages(mem []byte) error {
+	return os.NewSyscallError("madvise", unix.Madvise(mem, unix.MADV_HUGEPAGE))
+}
+
+// PreferNode asks that pages of mem come from a NUMA node while it has any. With a
+// negative node, each comes from the node that first touches it. The kernel may refuse.
+func PreferNode(mem []byte, node int) error {
+	const preferred = 1
+	var nodes [16]uint64
+	if node >= 64*len(nodes) {
+		return os.NewSyscallError("mbind", unix.EINVAL)
+	}
+	if node >= 0 {
+		nodes[node/64] = 1 << (node % 64)
+	}
+	_, _, errno := unix.Syscall6(unix.SYS_MBIND, Address(mem), uintptr(len(mem)), preferred,
+		uintptr(unsafe.Pointer(&nodes)), uintptr(64*len(nodes)+1), 0)
+	if errno != 0 {
+		return os.NewSyscallError("mbind", errno)
+	}
+	return nil
 }
 
 // Discard gives the pages of mem back to the kernel. They then read as zeros.

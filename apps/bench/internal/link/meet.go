@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -21,12 +22,14 @@ const maxAddr = 512
 func meet(ctx context.Context, cfg kv.Config) (e *end, err error) {
 	e = &end{ctx: ctx}
 	e.prepareTransfers()
-	if e.pool, err = mempool.New(mempool.Config{Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, Logger: cfg.Logger}); err != nil {
+	if e.pool, err = mempool.New(mempool.Config{
+		Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, NUMANode: cfg.NUMANode, Debug: cfg.DebugPool, Logger: cfg.Logger,
+	}); err != nil {
 		return nil, err
 	}
 	e.node, err = fabric.New(fabric.Config{
 		Allocator: e.pool, Providers: cfg.Providers, Job: cfg.Job, Token: cfg.Token, NoAuth: cfg.NoAuth,
-		PeerTimeout: cfg.PeerTimeout, Interface: cfg.Interface, Logger: cfg.Logger,
+		PeerTimeout: cfg.PeerTimeout, Network: cfg.Network, Logger: cfg.Logger,
 	})
 	if err != nil {
 		return nil, errors.Join(err, e.pool.Close())
@@ -99,7 +102,7 @@ func (e *end) swapAddrs(w *kv.Worker, cfg kv.Config) (addrs [2]string, err error
 
 // listen listens on the route to the scheduler, and returns the address to give out.
 func (e *end) listen(cfg kv.Config) (string, error) {
-	host, bind := cfg.Advertise, ""
+	host, bind := strings.Trim(cfg.Advertise, "[]"), ""
 	if host == "" {
 		// A UDP socket learns its route without sending anything.
 		route, err := new(net.Dialer).DialContext(e.ctx, "udp", cfg.Scheduler)

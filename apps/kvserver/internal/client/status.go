@@ -25,18 +25,29 @@ type JobStatus struct {
 }
 
 type serverStatus struct {
-	Rank       int            `json:"rank"`
-	State      string         `json:"state"`
-	Addr       string         `json:"addr"`
-	Error      string         `json:"error,omitempty"`
-	Keys       int            `json:"keys"`
-	Bytes      int64          `json:"bytes"`
-	Workers    map[string]int `json:"workers"`
-	Pool       int64          `json:"pool_bytes"`
-	PoolLimit  int64          `json:"pool_limit_bytes"`
-	Pinned     int64          `json:"pinned_bytes"`
-	PinnedPeak int64          `json:"pinned_peak_bytes"`
-	PinBudget  int64          `json:"pin_budget_bytes"`
+	Rank       int             `json:"rank"`
+	State      string          `json:"state"`
+	Addr       string          `json:"addr"`
+	Error      string          `json:"error,omitempty"`
+	Keys       int             `json:"keys"`
+	Bytes      int64           `json:"bytes"`
+	Workers    map[string]int  `json:"workers"`
+	Pool       int64           `json:"pool_bytes"`
+	PoolLimit  int64           `json:"pool_limit_bytes"`
+	Pinned     int64           `json:"pinned_bytes"`
+	PinnedPeak int64           `json:"pinned_peak_bytes"`
+	PinBudget  int64           `json:"pin_budget_bytes"`
+	Queues     int64           `json:"queues_bytes"`
+	Tiers      map[string]tier `json:"tiers"`
+}
+
+type tier struct {
+	Held        int64 `json:"held_bytes"`
+	InUse       int64 `json:"in_use_bytes"`
+	Quarantined int64 `json:"quarantined_bytes"`
+	Pinned      int64 `json:"pinned_bytes"`
+	Regions     int   `json:"regions"`
+	Pins        int   `json:"registrations"`
 }
 
 const (
@@ -57,8 +68,9 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	for rank, s := range job.Servers {
 		server := serverStatus{
 			Rank: rank, State: serving, Addr: s.Addr, Keys: s.Keys, Bytes: s.Bytes, Workers: map[string]int{},
-			Pool: s.Pool.Reserve + s.Pool.Slabs + s.Pool.Extents, PoolLimit: s.Pool.Limit,
-			Pinned: s.Pool.Pinned, PinnedPeak: s.Pool.PinnedPeak, PinBudget: s.Pool.PinBudget,
+			Pool: s.Pool.Reserve.Held + s.Pool.Slabs.Held + s.Pool.Extents.Held, PoolLimit: s.Pool.Limit,
+			Pinned: s.Pool.Pinned, PinnedPeak: s.Pool.PinnedPeak, PinBudget: s.Pool.PinBudget, Queues: s.Pool.Queues,
+			Tiers: map[string]tier{"reserve": tier(s.Pool.Reserve), "slabs": tier(s.Pool.Slabs), "extents": tier(s.Pool.Extents)},
 		}
 		maps.Copy(server.Workers, s.Workers)
 		if !s.Joined {

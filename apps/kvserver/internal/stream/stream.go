@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
@@ -78,18 +79,22 @@ func (s *Stream) Run(ctx context.Context) (err error) {
 	return context.Cause(ctx)
 }
 
-// buffers is how many to use. They take at most half the pool. With a provider that
-// pins, they also keep within the budget, where each is registered once and for all.
+// Buffers gives the sizes of those that a large file goes through. They take at most
+// half the pool. They also keep within half of what can be pinned, where each is
+// registered once and for all.
+func Buffers(poolLimit, pinnable int64) []int64 {
+	const overlapping = 3 // one being read, one on its way, one being written
+	count := min(maxBuffers, poolLimit/2/pieceSize, max(pinnable/2/pieceSize, overlapping))
+	return slices.Repeat([]int64{pieceSize}, int(max(count, 1)))
+}
+
+// buffers is how many to use.
 func (s *Stream) buffers() int {
 	pool := s.Client.Stats().Pool
-	most := min(maxBuffers, pool.Limit/2/pieceSize)
-	if pool.Pinned > 0 {
-		const overlapping = 3 // one being read, one on its way, one being written
-		most = min(most, max((pool.PinBudget-pool.Pinned)/2/pieceSize, overlapping))
-	}
+	most := len(Buffers(pool.Limit, pool.Pinnable))
 	count := 0
 	for range batches(s.Entries) {
-		if count++; int64(count) >= most {
+		if count++; count >= most {
 			break
 		}
 	}

@@ -1,5 +1,5 @@
-// Package ports finds the RDMA ports of this machine, and chooses the pair by
-// which two peers reach each other. It reads sysfs, and opens no device.
+// Package ports finds the RDMA ports of this machine, and orders the pairs by
+// which two peers might reach each other. It reads sysfs, and opens no device.
 package ports
 
 import (
@@ -21,9 +21,17 @@ const (
 type Address struct {
 	GID        [16]byte
 	LID        uint16 // InfiniBand only
+	Partition  uint16 // likewise
+	Rate       uint16 // in Gb/s
 	Kind       Kind
 	SubnetBits uint8 // how much of the GID is its subnet; 0 if that is unknown
+	Device     uint8 // counts the host's devices, in order of name
+	Distance   uint8 // from the process's memory; 0 if it is on that NUMA node, or if that is unknown
+
+	// The rest is set for each peer.
 	Met        bool  // the peers met over this address
+	Spare      bool  // it is for when the others fail, and not to stripe over
+	QueuePairs uint8 // how many would keep it busy
 }
 
 func (a Address) ip() netip.Addr { return netip.AddrFrom16(a.GID) }
@@ -32,6 +40,9 @@ func (a Address) ip() netip.Addr { return netip.AddrFrom16(a.GID) }
 func (a Address) String() string {
 	switch a.Kind {
 	case InfiniBand:
+		if a.Partition|fullMember != defaultPartition {
+			return fmt.Sprintf("InfiniBand LID %d, partition %#04x", a.LID, a.Partition)
+		}
 		return fmt.Sprintf("InfiniBand LID %d", a.LID)
 	case RoCEv1:
 		return fmt.Sprintf("RoCE v1 %s", a.ip().Unmap())
@@ -56,8 +67,8 @@ func (a Address) Valid() bool {
 	return false
 }
 
-// routable is false for the addresses that work on one Ethernet segment only.
-func (a Address) routable() bool {
+// Routable is false for the addresses that work on one Ethernet segment only.
+func (a Address) Routable() bool {
 	return a.Kind == InfiniBand || a.Kind == RoCEv2 && !a.ip().Unmap().IsLinkLocalUnicast()
 }
 
@@ -67,7 +78,7 @@ func (a Address) covers(b Address) bool {
 
 // grade orders addresses by how likely they are to work. Greater is better.
 func (a Address) grade() int {
-	return rank(a.routable(), a.Kind == InfiniBand, a.Kind == RoCEv2, a.ip().Is4In6())
+	return rank(a.Routable(), a.Kind == InfiniBand, a.Kind == RoCEv2, a.ip().Is4In6())
 }
 
 // rank makes a number of criteria, of which the first weighs most.

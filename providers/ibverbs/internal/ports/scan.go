@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"net"
+	"math"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -13,6 +13,9 @@ import (
 	"strings"
 
 	"github.com/Mellanox/rdmamap"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/netif"
 )
 
 const (
@@ -22,81 +25,120 @@ const (
 	// maxGap ends the reading of a GID table. The kernel fills a table from its
 	// start, so it has short holes and a long empty tail.
 	maxGap = 32
+
+	// localDistance is the kernel's figure for a NUMA node's distance from itself.
+	localDistance = 10
 )
 
 // A Port is one address of an active port.
 type Port struct {
 	Address
-	Device   string
-	Number   int
-	GIDIndex int
-	Netdev   string // may be empty on InfiniBand
+	DeviceName     string
+	Number         int
+	GIDIndex       int
+	PartitionIndex int
+	Netdev         string // may be empty on InfiniBand
+	Members        int    // of the bond under Netdev; 1 if there is none
 
-	rate float64      // in Gb/s
-	ips  []netip.Addr // by which TCP reaches the same port
+	addresses []netif.Address // by which TCP reaches the same port
+	below     []string        // see [netif.Below]
 }
 
 // String names the port and its address.
-func (p Port) String() string { return fmt.Sprintf("%s:%d (%s)", p.Device, p.Number, p.Address) }
-
-// Names lists what a user may call the port.
-func (p Port) Names() []string {
-	names := []string{p.Device, fmt.Sprintf("%s:%d", p.Device, p.Number)}
-	if p.Netdev != "" {
-		names = append(names, p.Netdev)
-	}
-	return names
-}
+func (p Port) String() string { return fmt.Sprintf("%s:%d (%s)", p.DeviceName, p.Number, p.Address) }
 
 // Has tells whether ip leads to this port.
-func (p Port) Has(ip netip.Addr) bool { return slices.Contains(p.ips, ip.Unmap().WithZone("")) }
+func (p Port) Has(ip netip.Addr) bool { return ip.IsValid() && p.is(ip.String()) }
 
 // Devices names the RDMA devices that the kernel has.
 func Devices() []string { return slices.Sorted(slices.Values(rdmamap.GetRdmaDeviceList())) }
 
-// Scan lists the usable addresses of the given devices, best first.
-func Scan(devices []string) []Port {
+// A Machine is what the kernel says of its devices and its network.
+type Machine struct {
+	sysfs     string
+	ports     func(device string) []string
+	addresses []netif.Address
+}
+
+// Host describes this machine as it is now.
+func Host() Machine {
 	// Without the list, RoCE addresses still work. Only their subnets are unknown.
-	interfaces, _ := net.Interfaces()
-	return machine{rdmamap.RdmaClassDir, rdmamap.GetPorts, interfaces, prefixes}.scan(devices)
+	addresses, _ := netif.Addresses()
+	return Machine{"/sys", rdmamap.GetPorts, addresses}
 }
 
-// A machine is what the kernel says of its devices and its network.
-type machine struct {
-	class      string // the devices' directory in sysfs
-	ports      func(device string) []string
-	interfaces []net.Interface
-	prefixes   func(net.Interface) []netip.Prefix
+func (m Machine) deviceDir(device string) string {
+	return filepath.Join(m.sysfs, "class/infiniband", device)
+}
+func (m Machine) netDir() string { return filepath.Join(m.sysfs, "class/net") }
+
+// Node is the NUMA node that a device is attached to, or [core.NoNode].
+func (m Machine) Node(device string) int {
+	node, err := strconv.Atoi(read(m.deviceDir(device), "device/numa_node"))
+	if err != nil || node < 0 {
+		return core.NoNode
+	}
+	return node
 }
 
-func (m machine) scan(devices []string) []Port {
+// Emulated is true for a device that the kernel makes of a network interface.
+func (m Machine) Emulated(device string) bool { return read(m.deviceDir(device), "parent") != "" }
+
+// States gives the state of each of a device's ports, by the port's number.
+func (m Machine) States(device string) map[string]string {
+	states := map[string]string{}
+	for _, name := range m.ports(device) {
+		_, states[name], _ = strings.Cut(read(m.deviceDir(device), "ports", name, "state"), ": ")
+	}
+	return states
+}
+
+// distance is how much further a node is from the memory than the memory's own.
+func (m Machine) distance(memory, node int) uint8 {
+	if memory == core.NoNode || node == core.NoNode || memory == node {
+		return 0
+	}
+	if row := strings.Fields(read(m.sysfs, fmt.Sprintf("devices/system/node/node%d/distance", memory))); node < len(row) {
+		if distance, err := strconv.ParseUint(row[node], 10, 8); err == nil && distance > localDistance {
+			return uint8(distance - localDistance)
+		}
+	}
+	return localDistance
+}
+
+// Scan lists the usable addresses of the given devices, best first, for a process
+// whose memory is on the given NUMA node.
+func (m Machine) Scan(devices []string, memory int) []Port {
 	var found []Port
-	for _, device := range devices {
-		dir := filepath.Join(m.class, device)
+	for index, device := range slices.Sorted(slices.Values(devices)) {
+		dir := m.deviceDir(device)
 		// Other node types, such as iWARP's, cannot connect a queue pair by hand.
-		if !strings.HasSuffix(read(dir, "node_type"), ": CA") {
+		if !strings.HasSuffix(read(dir, "node_type"), ": CA") || index > math.MaxUint8 {
 			continue
 		}
+		port := Port{DeviceName: device, Members: 1, Address: Address{Device: uint8(index), Distance: m.distance(memory, m.Node(device))}}
 		for _, name := range m.ports(device) {
-			if number, err := strconv.Atoi(name); err == nil {
-				port := Port{Device: device, Number: number}
+			var err error
+			if port.Number, err = strconv.Atoi(name); err == nil {
 				found = append(found, m.scanPort(filepath.Join(dir, "ports", name), port)...)
 			}
 		}
 	}
-	slices.SortFunc(found, func(a, b Port) int {
-		return cmp.Or(b.grade()-a.grade(), cmp.Compare(b.rate, a.rate),
-			cmp.Compare(a.Device, b.Device), a.Number-b.Number, a.GIDIndex-b.GIDIndex)
+	slices.SortStableFunc(found, func(a, b Port) int {
+		return cmp.Or(b.grade()-a.grade(), int(a.Distance)-int(b.Distance), int(b.Rate)-int(a.Rate),
+			cmp.Compare(a.DeviceName, b.DeviceName), a.Number-b.Number, a.GIDIndex-b.GIDIndex)
 	})
 	return slices.DeleteFunc(found, func(p Port) bool { return !p.Valid() })
 }
 
-func (m machine) scanPort(dir string, port Port) []Port {
+func (m Machine) scanPort(dir string, port Port) []Port {
 	if !strings.HasSuffix(read(dir, "state"), ": ACTIVE") {
 		return nil
 	}
-	rate, _, _ := strings.Cut(read(dir, "rate"), " ")
-	port.rate, _ = strconv.ParseFloat(rate, 64) // An unknown rate sorts last.
+	text, _, _ := strings.Cut(read(dir, "rate"), " ")
+	if rate, err := strconv.ParseFloat(text, 64); err == nil && rate > 0 { // An unknown rate sorts last.
+		port.Rate = uint16(min(rate, math.MaxUint16))
+	}
 	if read(dir, "link_layer") == "InfiniBand" {
 		return m.scanInfiniBand(dir, port)
 	}
@@ -117,51 +159,29 @@ func (m machine) scanPort(dir string, port Port) []Port {
 		default:
 			continue // It belongs to another network namespace, or was just removed.
 		}
-		p.GID, p.GIDIndex, p.ips = gid.As16(), index, []netip.Addr{gid.Unmap()}
-		p.Netdev = read(dir, "gid_attrs/ndevs", name)
-		if i := slices.IndexFunc(m.interfaces, func(i net.Interface) bool { return i.Name == p.Netdev }); i >= 0 {
-			for _, prefix := range m.prefixes(m.interfaces[i]) {
-				if ip := prefix.Addr(); ip == gid.Unmap() {
-					p.SubnetBits = uint8(128 - ip.BitLen() + prefix.Bits())
-				}
-			}
-		}
-		found = append(found, p)
+		p.GID, p.GIDIndex, p.Netdev = gid.As16(), index, read(dir, "gid_attrs/ndevs", name)
+		found = append(found, m.withInterface(p))
 	}
 	return found
 }
 
-func (m machine) scanInfiniBand(dir string, p Port) []Port {
-	lid, err := strconv.ParseUint(read(dir, "lid"), 0, 16)
-	if err != nil {
-		return nil
-	}
-	gid, err := netip.ParseAddr(read(dir, "gids/0"))
-	if err != nil {
-		return nil
-	}
-	p.Address = Address{Kind: InfiniBand, GID: gid.As16(), LID: uint16(lid), SubnetBits: 64}
-	for _, i := range m.interfaces {
-		// The hardware address of an IPoIB interface ends in its port's GUID.
-		if len(i.HardwareAddr) == 20 && bytes.HasSuffix(i.HardwareAddr, p.GID[8:]) {
-			p.Netdev = cmp.Or(p.Netdev, i.Name)
-			for _, prefix := range m.prefixes(i) {
-				p.ips = append(p.ips, prefix.Addr())
-			}
+// withInterface completes a RoCE address from its network interface.
+func (m Machine) withInterface(p Port) Port {
+	ip := p.ip().Unmap()
+	p.addresses = []netif.Address{{Prefix: netip.PrefixFrom(ip, ip.BitLen()), Interface: p.Netdev}}
+	for _, a := range m.addresses {
+		if a.Interface == p.Netdev && a.Prefix.Addr() == ip {
+			p.addresses[0], p.SubnetBits = a, uint8(128-ip.BitLen()+a.Prefix.Bits())
 		}
 	}
-	return []Port{p}
-}
-
-func prefixes(i net.Interface) []netip.Prefix {
-	addrs, _ := i.Addrs() // An interface that has just gone has none.
-	var found []netip.Prefix
-	for _, addr := range addrs {
-		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
-			found = append(found, prefix)
+	p.below = netif.Below(m.netDir(), p.Netdev)
+	for _, name := range append([]string{p.Netdev}, p.below...) {
+		// A bond that keeps its other members in reserve is no faster than one of them.
+		if !strings.HasPrefix(read(m.netDir(), name, "bonding/mode"), "active-backup") {
+			p.Members = max(p.Members, len(strings.Fields(read(m.netDir(), name, "bonding/slaves"))))
 		}
 	}
-	return found
+	return p
 }
 
 // read gives the text of a sysfs file, or nothing if it is unreadable.

@@ -7,8 +7,13 @@
 // once by a signal, and a run of unsignalled requests never fills the queue. So
 // whenever a queue refuses work, a completion that makes room is on its way.
 //
+// Queues that find no slot wait in line, and each slot that comes free goes to the
+// first of them. So a peer is not starved by those that the caller looks at sooner.
+//
 // Nothing here is safe for concurrent use. Queues that share [Slots] share a lock.
 package sendq
+
+import "fmt"
 
 // NoSlot is the slot of a request that needs none.
 const NoSlot = -1
@@ -20,6 +25,8 @@ const maxRun = 16
 // Slots is the free list of the send slots of one device.
 type Slots struct {
 	free []int
+
+	first, last *Queue // the line; it is empty while a slot is free
 
 	// burst is the most slots in one batch. It is a quarter of what one queue may
 	// hold, so that the device sends some while the next are being filled.
@@ -38,6 +45,36 @@ func NewSlots(n int) *Slots {
 // Free counts the slots that no queue holds.
 func (s *Slots) Free() int { return len(s.free) }
 
+// put hands a slot to the first queue that still waits, or frees it.
+func (s *Slots) put(slot int) {
+	for q := s.first; q != nil; q = s.first {
+		s.first, q.next, q.inLine = q.next, nil, false
+		if q.waits {
+			q.given, q.waits = slot, false
+			return
+		}
+	}
+	s.free = append(s.free, slot)
+}
+
+func (s *Slots) wait(q *Queue) {
+	if q.waits = true; q.inLine {
+		return
+	}
+	if s.first == nil {
+		s.first = q
+	} else {
+		s.last.next = q
+	}
+	s.last, q.inLine = q, true
+}
+
+// A Buffer is what a remote write moves.
+type Buffer struct {
+	Len      int
+	From, To uint64
+}
+
 // A Request is one entry of the send queue.
 type Request struct {
 	ID     uint64 // counts from 1
@@ -47,6 +84,7 @@ type Request struct {
 }
 
 type entry struct {
+	Buffer // of a send, only the length
 	slot   int
 	remote bool // part of a remote write
 	last   bool // the end of one
@@ -62,6 +100,10 @@ type Queue struct {
 	posted, signalled, retired uint64 // the latest ID in each state
 	held                       int
 	written                    uint64
+
+	given         int // a slot that was handed to it in line, or NoSlot
+	waits, inLine bool
+	next          *Queue
 }
 
 // New makes a queue of the given depth. An inline request carries up to inline
@@ -69,7 +111,7 @@ type Queue struct {
 func New(slots *Slots, depth, inline, slotSize int) *Queue {
 	return &Queue{
 		slots: slots, inline: inline, slotSize: slotSize,
-		run: max(1, min(maxRun, depth/2)), ring: make([]entry, depth),
+		run: max(1, min(maxRun, depth/2)), ring: make([]entry, depth), given: NoSlot,
 	}
 }
 
@@ -77,10 +119,10 @@ func (q *Queue) used() int { return int(q.posted - q.retired) }
 
 func (q *Queue) at(id uint64) *entry { return &q.ring[id%uint64(len(q.ring))] }
 
-func (q *Queue) push(e entry, n int) Request {
+func (q *Queue) push(e entry) Request {
 	q.posted++
 	*q.at(q.posted) = e
-	r := Request{ID: q.posted, Len: n, Slot: e.slot}
+	r := Request{ID: q.posted, Len: e.Len, Slot: e.slot}
 	if q.posted-q.signalled >= uint64(q.run) {
 		q.signal(&r)
 	}
@@ -104,14 +146,24 @@ func (q *Queue) Send(n int, batch []Request) []Request {
 		if slot != NoSlot {
 			staged++
 		}
-		batch[count] = q.push(entry{slot: slot}, size)
+		batch[count] = q.push(entry{Buffer: Buffer{Len: size}, slot: slot})
 		count++
 		n -= size
 	}
 	if staged > 0 {
 		q.signal(&batch[count-1])
 	}
+	if n == 0 {
+		q.leaveLine()
+	}
 	return batch[:count]
+}
+
+func (q *Queue) leaveLine() {
+	slot := q.given
+	if q.given, q.waits = NoSlot, false; slot != NoSlot {
+		q.slots.put(slot)
+	}
 }
 
 // take chooses how the next of n bytes travel. A size of 0 means that they wait.
@@ -120,13 +172,20 @@ func (q *Queue) take(n int) (slot, size int) {
 	switch {
 	case n <= q.inline:
 		return NoSlot, n
+	case q.given != NoSlot:
+		slot, q.given = q.given, NoSlot
+		q.held++
+		return slot, min(n, q.slotSize)
 	case q.held < len(free):
 		// A queue leaves as many slots as it holds, so a stalled peer keeps half
 		// at most, and a second one half of the rest.
 		slot, q.slots.free = free[len(free)-1], free[:len(free)-1]
 		q.held++
 		return slot, min(n, q.slotSize)
-	case q.held == 0 && q.used() < q.run:
+	case q.held > 0:
+		return NoSlot, 0
+	}
+	if q.slots.wait(q); q.used() < q.run {
 		// Others hold every slot, perhaps for good. Each inline piece costs the
 		// peer a whole receive slot, so only a few are sent at a time.
 		return NoSlot, q.inline
@@ -138,16 +197,16 @@ func (q *Queue) take(n int) (slot, size int) {
 // fit behind a run of unsignalled ones.
 func (q *Queue) MaxPieces() int { return len(q.ring) - q.run + 1 }
 
-// Write is Send for one remote write of n bytes, in pieces of up to limit. It takes
+// Write is Send for one remote write, in pieces of up to limit. It takes
 // room for all of them or none. They must fit in batch and in [Queue.MaxPieces].
-func (q *Queue) Write(n, limit int, batch []Request) []Request {
-	batch = batch[:(n+limit-1)/limit]
+func (q *Queue) Write(b Buffer, limit int, batch []Request) []Request {
+	batch = batch[:(b.Len+limit-1)/limit]
 	if q.used()+len(batch) > len(q.ring) {
 		return nil
 	}
 	for i := range batch {
-		batch[i] = q.push(entry{slot: NoSlot, remote: true, last: n <= limit}, min(n, limit))
-		n -= limit
+		batch[i] = q.push(entry{Buffer: Buffer{min(b.Len, limit), b.From, b.To}, slot: NoSlot, remote: true, last: b.Len <= limit})
+		b = Buffer{b.Len - limit, b.From + uint64(limit), b.To + uint64(limit)}
 	}
 	q.signal(&batch[len(batch)-1])
 	return batch
@@ -164,7 +223,7 @@ func (q *Queue) Complete(id uint64) {
 
 // Abandon gives back every slot, once the device can no longer read them.
 func (q *Queue) Abandon() {
-	for q.used() > 0 {
+	for q.leaveLine(); q.used() > 0; {
 		q.retire()
 	}
 }
@@ -173,7 +232,7 @@ func (q *Queue) retire() *entry {
 	q.retired++
 	e := q.at(q.retired)
 	if e.slot != NoSlot {
-		q.slots.free = append(q.slots.free, e.slot)
+		q.slots.put(e.slot)
 		q.held--
 	}
 	return e
@@ -182,5 +241,14 @@ func (q *Queue) retire() *entry {
 // Written counts the remote writes that are complete.
 func (q *Queue) Written() uint64 { return q.written }
 
-// IsWrite tells whether the request id, which is in the queue, is part of a remote write.
-func (q *Queue) IsWrite(id uint64) bool { return q.at(id).remote }
+// Describe names the operation and the buffer of the request id, which is in the queue.
+func (q *Queue) Describe(id uint64) string {
+	switch e := q.at(id); {
+	case e.remote:
+		return fmt.Sprintf("RDMA write of %d bytes from %#x to the peer's %#x", e.Len, e.From, e.To)
+	case e.slot == NoSlot:
+		return fmt.Sprintf("inline send of %d bytes", e.Len)
+	default:
+		return fmt.Sprintf("send of %d bytes from slot %d", e.Len, e.slot)
+	}
+}

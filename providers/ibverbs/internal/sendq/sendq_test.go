@@ -2,6 +2,7 @@ package sendq_test
 
 import (
 	"flag"
+	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -74,7 +75,7 @@ func TestQueuesAgainstAModelOfTheDevice(t *testing.T) {
 						most = p.inline
 					}
 					require.LessOrEqual(t, r.Len, min(most, n))
-					require.False(t, p.IsWrite(r.ID))
+					require.Contains(t, p.Describe(r.ID), fmt.Sprintf("send of %d bytes", r.Len))
 					n -= r.Len
 				}
 				if len(requests) == 0 && p.signalled() < 0 {
@@ -87,16 +88,16 @@ func TestQueuesAgainstAModelOfTheDevice(t *testing.T) {
 				const limit = 100
 				p := pairs[pick(t)]
 				n := rapid.IntRange(1, limit*min(len(batch), p.MaxPieces())).Draw(t, "bytes")
-				requests := p.Write(n, limit, batch[:])
+				requests := p.Write(sendq.Buffer{Len: n, From: 0x1000, To: 0x9000}, limit, batch[:])
 				if len(requests) == 0 {
 					require.GreaterOrEqual(t, p.signalled(), 0, "refused, with no completion to come")
 					return
 				}
-				for _, r := range requests {
+				for i, r := range requests {
 					n -= r.Len
 					p.post(t, r, n == 0)
 					require.LessOrEqual(t, r.Len, limit)
-					require.True(t, p.IsWrite(r.ID))
+					require.Equal(t, fmt.Sprintf("RDMA write of %d bytes from %#x to the peer's %#x", r.Len, 0x1000+i*limit, 0x9000+i*limit), p.Describe(r.ID))
 				}
 				require.Zero(t, n, "bytes left out of the write")
 			},
@@ -138,9 +139,15 @@ func TestQueuesAgainstAModelOfTheDevice(t *testing.T) {
 					}
 					require.False(t, waits, "memory is held, with no completion to come")
 				}
-				require.Equal(t, total-len(used), slots.Free())
+				// Each queue may have been handed one in line.
+				require.LessOrEqual(t, slots.Free(), total-len(used))
+				require.GreaterOrEqual(t, slots.Free(), total-len(used)-len(pairs))
 			},
 		})
+		for _, p := range pairs {
+			p.Abandon()
+		}
+		require.Equal(t, total, slots.Free())
 	})
 }
 
@@ -165,4 +172,23 @@ func TestShortSendsShareCompletions(t *testing.T) {
 		}
 	}
 	assert.Equal(t, 100, signals)
+}
+
+// The caller always looks at the queues in one order, and the first could take every slot.
+func TestQueuesGetSlotsInTurn(t *testing.T) {
+	slots := sendq.NewSlots(3)
+	queues, sent, last := make([]*sendq.Queue, 50), make([]int, 50), make([]uint64, 50)
+	for i := range queues {
+		queues[i] = sendq.New(slots, 16, 0, slotSize)
+	}
+	for range 1000 {
+		for i, q := range queues {
+			q.Complete(last[i])
+			for _, r := range q.Send(1<<20, make([]sendq.Request, 16)) {
+				sent[i], last[i] = sent[i]+1, r.ID
+			}
+		}
+	}
+	assert.Positive(t, slices.Min(sent))
+	assert.LessOrEqual(t, slices.Max(sent)-slices.Min(sent), 3, "%v", sent)
 }

@@ -18,6 +18,8 @@ enum {
 	PN_IBV_MTU_256 = 1,
 	PN_IBV_MTU_4096 = 5,
 
+	PN_IBV_PORT_ACTIVE = 4,
+
 	PN_IBV_QPT_RC = 2,
 
 	PN_IBV_QPS_INIT = 1,
@@ -61,23 +63,28 @@ enum {
 	PN_IBV_EVENT_QP_REQ_ERR = 2,
 	PN_IBV_EVENT_QP_ACCESS_ERR = 3,
 	PN_IBV_EVENT_DEVICE_FATAL = 8,
+	PN_IBV_EVENT_PORT_ERR = 10,
 	PN_IBV_EVENT_SRQ_ERR = 14,
 	PN_IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 };
 
 struct pn_ibv_device_attr {
-	uint64_t skip_identity[12];
+	uint64_t skip_identity[10];
+	uint64_t max_mr_size;
+	uint64_t skip_pages;
 	uint32_t skip_vendor[4];
 	int max_qp_wr;
 	int skip_sge[4];
 	int max_cqe;
-	int skip_limits[20];
+	int max_mr;
+	int skip_limits[19];
 	int max_srq_wr;
 	int skip_rest[2];
 };
 
 struct pn_ibv_port_attr {
-	uint32_t skip_state[2];
+	uint32_t state;
+	uint32_t skip_max_mtu;
 	uint32_t active_mtu;
 	uint32_t skip_tables[2];
 	uint32_t max_msg_sz;
@@ -85,7 +92,7 @@ struct pn_ibv_port_attr {
 };
 
 struct pn_ibv_async_event {
-	void *element;
+	uint64_t element;
 	uint32_t event_type;
 };
 
@@ -111,7 +118,8 @@ struct pn_ibv_global_route {
 struct pn_ibv_ah_attr {
 	struct pn_ibv_global_route grh;
 	uint16_t dlid;
-	uint8_t skip_path[3];
+	uint8_t sl;
+	uint8_t skip_path[2];
 	uint8_t is_global;
 	uint8_t port_num;
 };

@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"errors"
+	"math"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -45,9 +46,10 @@ func refused(errno error) error {
 	return errno
 }
 
-func address(mem []byte) C.uint64_t {
-	return C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(mem))))
-}
+// Address is how a device refers to mem.
+func Address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
+
+func address(mem []byte) C.uint64_t { return C.uint64_t(Address(mem)) }
 
 func eachDevice(visit func(name string, device unsafe.Pointer)) error {
 	var count C.int
@@ -76,6 +78,9 @@ type Device struct {
 
 	// The most entries that each kind of queue can have.
 	MaxSendDepth, MaxReceiveDepth, MaxCompletions int
+
+	MaxRegion  int64 // in bytes
+	MaxRegions int   // for all processes together
 }
 
 // Open opens the named device.
@@ -105,6 +110,7 @@ func (d *Device) prepare() error {
 		return err
 	}
 	d.MaxSendDepth, d.MaxReceiveDepth, d.MaxCompletions = int(attr.max_qp_wr), int(attr.max_srq_wr), int(attr.max_cqe)
+	d.MaxRegion, d.MaxRegions = int64(min(attr.max_mr_size, math.MaxInt64)), int(attr.max_mr)
 	pd, errno := C.pn_alloc_pd(d.context)
 	if pd == nil {
 		return refused(errno)
@@ -122,11 +128,15 @@ func (d *Device) Close() error {
 	return errors.Join(err, released(C.pn_close_device(d.context)))
 }
 
-// Port gives a port's active MTU and its longest message, in bytes.
+// Port gives a port's active MTU and its longest message, in bytes. It fails
+// with ENETDOWN unless the port is active.
 func (d *Device) Port(number int) (mtu, maxMessage int, err error) {
 	var attr C.struct_pn_ibv_port_attr
 	if err := check(C.pn_query_port(d.context, C.uint8_t(number), &attr)); err != nil {
 		return 0, 0, err
+	}
+	if attr.state != C.PN_IBV_PORT_ACTIVE {
+		return 0, 0, syscall.ENETDOWN
 	}
 	code := min(max(attr.active_mtu, C.PN_IBV_MTU_256), C.PN_IBV_MTU_4096)
 	return 256 << (code - C.PN_IBV_MTU_256), int(attr.max_msg_sz), nil

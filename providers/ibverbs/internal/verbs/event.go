@@ -6,12 +6,16 @@ import "C"
 import (
 	"errors"
 	"syscall"
+	"unsafe"
 )
 
 // A Fault is a failure that the device reports outside the completion queue.
 type Fault struct {
 	Text string // the library's name for it
-	QP   uint32 // the queue pair that broke, or 0 if all of them did
+
+	// If neither of these is set, the whole device has stopped.
+	QP   uint32 // the queue pair that broke
+	Port int    // the port that went down
 }
 
 // EventFd is readable while [Device.Faults] has something to read.
@@ -32,12 +36,15 @@ func (d *Device) Faults(report func(Fault)) error {
 			return err
 		}
 		text := C.GoString(C.pn_event_type_str(event.event_type))
+		element := unsafe.Pointer(&event.element) // a union, which Go must not take for a pointer
 		switch event.event_type {
 		case C.PN_IBV_EVENT_DEVICE_FATAL, C.PN_IBV_EVENT_CQ_ERR, C.PN_IBV_EVENT_SRQ_ERR:
 			report(Fault{Text: text})
 		case C.PN_IBV_EVENT_QP_FATAL, C.PN_IBV_EVENT_QP_REQ_ERR, C.PN_IBV_EVENT_QP_ACCESS_ERR,
 			C.PN_IBV_EVENT_QP_LAST_WQE_REACHED:
-			report(Fault{Text: text, QP: uint32((*C.struct_pn_ibv_qp)(event.element).qp_num)})
+			report(Fault{Text: text, QP: uint32((*(**C.struct_pn_ibv_qp)(element)).qp_num)})
+		case C.PN_IBV_EVENT_PORT_ERR:
+			report(Fault{Text: text, Port: int(*(*C.int)(element))})
 		}
 		C.pn_ack_async_event(&event)
 	}

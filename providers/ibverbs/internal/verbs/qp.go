@@ -72,9 +72,10 @@ func (d *Device) NewQP(cq *CQ, srq *SRQ, depth int) (*QP, error) {
 
 // A Path leads from a local port to a peer's queue pair.
 type Path struct {
-	Port, GIDIndex int
-	MTU            int // in bytes: a power of two from 256 to 4096
-	PSN            uint32
+	Port, GIDIndex, PartitionIndex int
+	TrafficClass, ServiceLevel     uint8
+	MTU                            int // in bytes: a power of two from 256 to 4096
+	PSN                            uint32
 
 	Global          bool // address by GID, as RoCE does, rather than by LID
 	PeerGID         [16]byte
@@ -86,6 +87,7 @@ type Path struct {
 func (q *QP) Connect(p Path) error {
 	attr := C.struct_pn_ibv_qp_attr{
 		port_num:        C.uint8_t(p.Port),
+		pkey_index:      C.uint16_t(p.PartitionIndex),
 		qp_access_flags: C.PN_IBV_ACCESS_REMOTE_WRITE,
 		path_mtu:        C.uint32_t(C.PN_IBV_MTU_256 + bits.TrailingZeros(uint(p.MTU/256))),
 		dest_qp_num:     C.uint32_t(p.PeerQP),
@@ -97,9 +99,10 @@ func (q *QP) Connect(p Path) error {
 		retry_cnt:       maxRetries,
 	}
 	to := &attr.ah_attr
-	to.port_num, to.dlid = attr.port_num, C.uint16_t(p.PeerLID)
+	to.port_num, to.dlid, to.sl = attr.port_num, C.uint16_t(p.PeerLID), C.uint8_t(p.ServiceLevel)
 	if p.Global {
 		to.is_global, to.grh.sgid_index, to.grh.hop_limit = 1, C.uint8_t(p.GIDIndex), hopLimit
+		to.grh.traffic_class = C.uint8_t(p.TrafficClass)
 		for i, b := range p.PeerGID {
 			to.grh.dgid[i] = C.uint8_t(b)
 		}

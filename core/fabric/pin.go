@@ -1,0 +1,41 @@
+package fabric
+
+import (
+	"unsafe"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// A pin is a hold on a buffer and a lease on part of it. Either may be nil.
+type pin struct {
+	hold  core.Hold
+	lease core.Lease
+}
+
+func (p pin) release() {
+	if p.lease != nil {
+		p.lease.Release()
+	}
+	if p.hold != nil {
+		p.hold.Release()
+	}
+}
+
+// tryPin returns the zero pin if mem has to be streamed.
+func (r *rail) tryPin(mem []byte) pin {
+	if r.writer == nil {
+		return pin{}
+	}
+	hold, _ := r.peer.node.cfg.Allocator.Hold(mem)
+	if hold == nil {
+		return pin{}
+	}
+	lease := hold.Pin(r.writer.Registrar(), mem)
+	if lease == nil {
+		hold.Release()
+		return pin{}
+	}
+	return pin{hold, lease}
+}
+
+func address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }

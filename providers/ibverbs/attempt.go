@@ -1,0 +1,88 @@
+//go:build cgo
+
+package ibverbs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
+)
+
+// attempt tries one pair of ports, as the peer does, and reports whether that made a rail.
+func (s *search) attempt(ctx context.Context, pair ports.Pair, patience time.Duration) bool {
+	s.attempts++
+	l, err := s.endpoint.newLink(ctx, s.own, s.own[pair.Ours], s.theirs[pair.Theirs])
+	if err = s.shakeHands(ctx, l, err); err == nil {
+		within, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		if err = s.meeting.Trial(within, l); err != nil {
+			err = core.Errorf(core.ErrPeerLost, "%s: %w", l, err).
+				Fix("check that the two ports reach each other, and that every switch between them passes packets of their MTU, %d bytes", l.mtu)
+		}
+		s.judge(pair, err == nil)
+	}
+	if err != nil {
+		if l != nil {
+			err = errors.Join(err, l.Close())
+		}
+		s.note(err)
+		return false
+	}
+	s.used, s.links = append(s.used, pair), append(s.links, l)
+	s.endpoint.env.Logger.Debug("connected a queue pair", "port", l.port.String(), "peer", l.peer.String(),
+		"mtu", l.mtu, "depth", l.qp.Depth, "inline", l.qp.Inline)
+	return true
+}
+
+// shakeHands connects l's queue pair, and waits until the peer's is connected too.
+// If l could not be made, it tells the peer why.
+func (s *search) shakeHands(ctx context.Context, l *link, failure error) error {
+	psn := rand.Uint32N(1 << 24)
+	var message []byte
+	if failure == nil {
+		message = encode(stepHello, hello{Tag: l.tag, QP: l.qp.Number, PSN: psn, MTU: uint32(l.mtu), SlotSize: uint32(l.dev.layout.slotSize)})
+	}
+	message, err := s.swap(ctx, message, failure)
+	if err != nil {
+		return err
+	}
+	theirs, err := parseHello(message)
+	if err == nil {
+		network := s.endpoint.env.Network
+		l.mtu = min(l.mtu, int(theirs.MTU))
+		err = l.connect(theirs, verbs.Path{
+			Port: l.port.Number, GIDIndex: l.port.GIDIndex, PartitionIndex: l.port.PartitionIndex, MTU: l.mtu, PSN: psn,
+			TrafficClass: network.TrafficClass, ServiceLevel: network.ServiceLevel,
+			Global: l.peer.Kind != ports.InfiniBand, PeerGID: l.peer.GID, PeerLID: l.peer.LID,
+			PeerQP: theirs.QP, PeerPSN: theirs.PSN,
+		})
+	}
+	if message, err = s.swap(ctx, encode[byte](stepReady), err); err != nil {
+		return err
+	}
+	s.broken = parseReady(message)
+	return s.broken
+}
+
+// swap exchanges a message, or this side's failure in its place. It fails if either side has.
+func (s *search) swap(ctx context.Context, ours []byte, failure error) (theirs []byte, err error) {
+	if failure != nil {
+		ours = encodeRefusal(failure)
+	}
+	theirs, s.broken = s.meeting.Exchange(ctx, ours)
+	if failure == nil && s.broken == nil {
+		if why := parseRefusal(theirs); why != nil {
+			failure = fmt.Errorf("on the peer: %w", why)
+		}
+	}
+	if failure == nil {
+		failure = s.broken
+	}
+	return theirs, failure
+}

@@ -1,0 +1,129 @@
+//go:build cgo
+
+package ibverbs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
+)
+
+// fullMTU is the largest that RDMA has. On Ethernet it needs jumbo frames.
+const fullMTU = 4096
+
+// Survey implements [core.Planner].
+func (provider) Survey(ctx context.Context, env core.Env) (core.Cards, error) {
+	own, err := usablePorts(env.Interface, env.Allocator.Budget().Node)
+	if err != nil {
+		return core.Cards{}, err
+	}
+	d, err := probeDevice(ctx, ports.Nearest(own)[0], env.Allocator)
+	if err != nil {
+		return core.Cards{}, err
+	}
+	cards := ports.Cards(own)
+	cards.Charged = d.charged
+	return cards, d.close()
+}
+
+// Inspect implements [core.Inspector].
+func (provider) Inspect(ctx context.Context, env core.Env) (findings []core.Finding) {
+	// With no device that works, the trial transfer says why.
+	devices, _ := loadDevices()
+	host := ports.Host()
+	all := host.Scan(devices, env.Allocator.Budget().Node)
+	for _, name := range slices.Sorted(slices.Values(devices)) {
+		d, err := probeDevice(ctx, name, env.Allocator)
+		if err != nil {
+			findings = append(findings, findingOf(name, err))
+			continue
+		}
+		findings = append(findings, d.inspect(host))
+		states := host.States(name)
+		for _, number := range slices.Sorted(maps.Keys(states)) {
+			own := slices.DeleteFunc(slices.Clone(all), func(p ports.Port) bool { return p.DeviceName != name || fmt.Sprint(p.Number) != number })
+			findings = append(findings, d.inspectPort(number, states[number], own)...)
+		}
+		findings = append(findings, d.tryRegistering(ctx, env.Allocator.Budget()))
+		if err = d.close(); err != nil {
+			findings = append(findings, findingOf(name, err))
+		}
+	}
+	return findings
+}
+
+func findingOf(subject string, err error) core.Finding {
+	if e, ok := errors.AsType[*core.Error](err); ok && e.Remedy != "" {
+		return core.Finding{Subject: subject, Text: e.Cause.Error(), Remedy: e.Remedy}
+	}
+	return core.Finding{Subject: subject, Text: err.Error(), Remedy: "see the kernel's log (dmesg)"}
+}
+
+func (d *device) inspect(host ports.Machine) core.Finding {
+	node, queues := "no NUMA node", "its queues pin nothing"
+	if d.node != core.NoNode {
+		node = fmt.Sprint("NUMA node ", d.node)
+	}
+	if d.charged {
+		queues = "its queues count against memlock"
+	}
+	f := core.Finding{Subject: d.name, Text: fmt.Sprintf("%s; %s; up to %d registrations, %d entries in a send queue",
+		node, queues, d.verbs.MaxRegions, d.verbs.MaxSendDepth)}
+	if host.Emulated(d.name) {
+		f.Text, f.Remedy = "emulated; "+f.Text, "it is slower than TCP: outside tests, give --provider shm,tcp"
+	}
+	return f
+}
+
+// inspectPort is given the port's addresses, best first.
+func (d *device) inspectPort(number, state string, own []ports.Port) []core.Finding {
+	f := core.Finding{Subject: d.name + ":" + number, Text: state}
+	if len(own) == 0 {
+		f.Text += ", with no usable address"
+		f.Remedy = "if it is meant for tensors, check its cable; InfiniBand also needs a subnet manager, and RoCE an interface that is up"
+		return []core.Finding{f}
+	}
+	best := own[0]
+	mtu, _, err := d.verbs.Port(best.Number)
+	if err != nil {
+		return []core.Finding{findingOf(f.Subject, err)}
+	}
+	if f.Text += fmt.Sprintf(", %d Gb/s, MTU %d", best.Rate, mtu); best.Members > 1 {
+		f.Text += fmt.Sprintf(", a bond of %d", best.Members)
+	}
+	var remedies []string
+	if !best.Routable() {
+		remedies = append(remedies, fmt.Sprintf("give %s an IP address: without one it reaches only its own Ethernet segment", best.Netdev))
+	}
+	if mtu < fullMTU && best.Kind != ports.InfiniBand {
+		remedies = append(remedies, fmt.Sprintf("for full speed, set an MTU of 4200 or more on %s and on the switches", best.Netdev))
+	}
+	if best.Distance > 0 {
+		f.Text += ", on another NUMA node than this process, and so used last"
+	}
+	f.Remedy = strings.Join(remedies, "; ")
+	findings := []core.Finding{f}
+	for _, p := range own {
+		findings = append(findings, core.Finding{Subject: f.Subject, Text: strings.TrimSuffix(fmt.Sprintf("GID %d: %s on %s", p.GIDIndex, p.Address, p.Netdev), " on ")})
+	}
+	return findings
+}
+
+// tryRegistering pins the smallest reserve for a moment.
+func (d *device) tryRegistering(ctx context.Context, budget core.Budget) core.Finding {
+	n := d.fit(sizing{Budget: budget}).leastReserve()
+	_, lease, err := d.allocator.Reserve(ctx, d, n)
+	if err != nil {
+		return findingOf(d.name, err)
+	}
+	lease.Release()
+	return core.Finding{Subject: d.name, Text: fmt.Sprintf("a trial registration of %s worked", humanize.IBytes(uint64(n)))}
+}

@@ -232,12 +232,13 @@ func (p *process) logs(text string) {
 
 // underWay waits until the process has read more of its file than its buffers hold.
 func (p *process) underWay() {
-	p.watch("the transfer", func() bool {
-		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/io", p.cmd.Process.Pid))
-		var read int64
-		_, _ = fmt.Sscanf(string(text), "rchar: %d", &read)
-		return read > 20<<20
-	})
+	p.watch("the transfer", func() bool { return p.read() > 20<<20 })
+}
+
+func (p *process) read() (bytes int64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/io", p.cmd.Process.Pid))
+	_, _ = fmt.Sscanf(string(text), "rchar: %d", &bytes)
+	return bytes
 }
 
 func (p *process) wait() int {

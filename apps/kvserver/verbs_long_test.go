@@ -3,6 +3,7 @@
 package main
 
 import (
+	"fmt"
 	"testing"
 	"time"
 )
@@ -12,4 +13,12 @@ func TestVerbsLongTensorOver2GiB(t *testing.T) {
 	j := verbsJob(t, onlyVerbs)
 	j.patience = time.Hour
 	tensorOver2GiB(j, "ibverbs", true)
+}
+
+func TestVerbsLongPushPullUnderAnyMemlock(t *testing.T) {
+	for _, c := range cards {
+		for _, limit := range []int64{8 << 20, 1 << 20} {
+			t.Run(fmt.Sprintf("%s, %d KiB", c.name, limit>>10), func(t *testing.T) { underLimit(t, c.env, limit, 256<<20, 2) })
+		}
+	}
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/pinion-ps/pinion/kv"
 )
 
-// The roles share this process's memlock limit, and each believes that it has all of it.
+// The roles share this process's memlock limit.
 
 func TestVerbsPathsBesideOtherProviders(t *testing.T) {
 	checkPaths(start(t, kv.Config{}, 1, "ibverbs", "shm", "tcp"))

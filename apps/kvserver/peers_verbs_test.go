@@ -1,0 +1,86 @@
+//go:build verbs
+
+package main
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/providers/ibverbs"
+)
+
+// pinnedWith runs a round and a push of so many workers, who share this process, and
+// returns what the server's buffers have pinned.
+func (j *job) pinnedWith(count int) int64 {
+	t := j.t
+	j.env = append(j.env, "PINION_TOKEN=test")
+	j.services = []*process{j.start("scheduler --listen %s:0 --workers %d --servers 1", j.host, count)}
+	j.meetAt(j.services[0].addr())
+	j.services = append(j.services, j.start("server"))
+
+	workers := make([]*kv.Worker, count)
+	all := func(do func(i int) error) {
+		var group errgroup.Group
+		for i := range workers {
+			group.Go(func() error { return do(i) })
+		}
+		require.NoError(t, group.Wait())
+	}
+	all(func(i int) (err error) {
+		workers[i], err = kv.Join(t.Context(), kv.Config{Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}})
+		return err
+	})
+	all(func(i int) error {
+		values := make([]int32, 4<<10)
+		values[0], values[len(values)-1] = 1, int32(workers[i].Rank())
+		tensors := []kv.Tensor{kv.Wrap("w", values)}
+		if err := workers[i].PushPull(t.Context(), kv.Sum, tensors, tensors); err != nil {
+			return err
+		}
+		assert.Equal(t, [2]int{count, count * (count - 1) / 2}, [2]int{int(values[0]), int(values[len(values)-1])})
+		return workers[i].Push(t.Context(), kv.Add, kv.Wrap(fmt.Sprint("key ", i), values))
+	})
+	server := j.status().Servers[0]
+	assert.Equal(t, map[string]int{"ibverbs": count}, server.Workers)
+	assert.Zero(t, j.services[0].vmPin(), "the scheduler's")
+	t.Logf("%d peers: %d bytes pinned at the peak, of which %d in queues", count, server.PinnedPeak, server.Queues)
+	all(func(i int) error { return workers[i].Close() })
+	j.down()
+	return server.PinnedPeak - server.Queues
+}
+
+func manyPeers(t *testing.T, env []string, limit int64) {
+	assert.LessOrEqual(t, verbsJob(t, env...).memlock(limit).pinnedWith(256), 2*verbsJob(t, env...).memlock(limit).pinnedWith(2))
+}
+
+func TestVerbsManyPeersPinNoMoreBuffers(t *testing.T) {
+	for _, c := range cards[:2] {
+		t.Run(c.name, func(t *testing.T) { manyPeers(t, c.env, 8<<20) })
+	}
+}
+
+// A queue pair then takes 64 KiB, so 256 of them need a higher limit.
+func TestVerbsAsRootManyPeersInLargePages(t *testing.T) { manyPeers(t, cards[2].env, 32<<20) }
+
+func TestVerbsJobShapes(t *testing.T) {
+	const size = 2 << 20
+	for _, shape := range [][2]int{{4, 4}, {6, 2}} {
+		t.Run(fmt.Sprintf("%d by %d, all 8 ranks on a node with two cards", shape[0], shape[1]), func(t *testing.T) {
+			verbsJob(t, onlyVerbs).denseRound(shape[0], shape[1], size)
+		})
+		t.Run(fmt.Sprintf("%d by %d, across the link", shape[0], shape[1]), func(t *testing.T) {
+			j := verbsJob(t, onlyVerbs, "PINION_INTERFACE=rxe0").up(shape[0], shape[1])
+			j.dense(size)
+			for rank := range j.round(each(shape[0], "--interface rxe1 in.npy -o sum#.npy")...) {
+				j.holdsDense(fmt.Sprintf("sum%d.npy", rank), size, int32(shape[0]))
+			}
+			j.down()
+		})
+	}
+}

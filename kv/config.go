@@ -110,10 +110,12 @@ func newProcess(cfg Config, role wire.Role) (*process, error) {
 	return p, nil
 }
 
-func (p *process) close() error {
+func (p *process) close() error { return errors.Join(p.closeNode(), p.pool.Close()) }
+
+func (p *process) closeNode() error {
 	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
 	defer cancel()
-	return errors.Join(p.node.Close(ctx), p.pool.Close())
+	return p.node.Close(ctx)
 }
 
 // rankHandler adds the rank to each record, because it is learnt after the logger is made.

@@ -123,9 +123,10 @@ func (s *Service) Close() (err error) {
 		if s.timer != nil {
 			s.timer.Stop()
 		}
-		if err = s.close(); s.server != nil {
+		if err = s.closeNode(); s.server != nil {
 			s.server.Free()
 		}
+		err = errors.Join(err, s.pool.Close())
 	})
 	return err
 }

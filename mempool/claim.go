@@ -199,14 +199,17 @@ func (p *Pool) shortfall(tried string, device core.Device, n int64) error {
 		return nil
 	case b.asked:
 		return core.Errorf(core.ErrPinLimit, "%s: the process needs %s pinned, and the pin budget is %s", tried, size(need), size(b.most)).
-			Fix("raise --pin-budget to at least %s", size(need))
+			Fix("raise --pin-budget to at least %s", atLeast(need))
 	}
 	return core.Errorf(core.ErrPinLimit, "%s: the process needs %s pinned, which is over half of its memory", tried, size(need)).
 		Fix("give it more memory, or set --pin-budget")
 }
 
+// atLeast gives a size that can be set as it is printed: rounding down would be too little.
+func atLeast(n int64) string { return fmt.Sprint((n+1<<10-1)>>10, " KiB") }
+
 func raiseTo(need int64) string {
-	return fmt.Sprintf("raise it to at least %s: %s (\"kvserver plan\" gives the size for full speed)", size(need), machine.Host.Launcher().Raise(need))
+	return fmt.Sprintf("raise it to at least %s: %s (\"kvserver plan\" gives the size for full speed)", atLeast(need), machine.Host.Launcher().Raise(need))
 }
 
 // errRefused explains a refusal of what the budget allowed.

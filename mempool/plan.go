@@ -125,7 +125,7 @@ func unlessPinLimit(err error) error {
 	return err
 }
 
-// rehearseSending leases the start of each span of mem on each device, and returns
+// rehearseSending leases the end of each span of mem on each device, and returns
 // the bytes that could be sent with no copy.
 func (p *Pool) rehearseSending(mem []byte, devices []standIn) (direct int64) {
 	hold, _ := p.Hold(mem)
@@ -134,10 +134,11 @@ func (p *Pool) rehearseSending(mem []byte, devices []standIn) (direct int64) {
 	}
 	defer hold.Release()
 	for at := 0; at < len(mem); at += spanSize {
+		end := min(at+spanSize, len(mem))
 		for i := range devices {
-			if lease := hold.Pin(&devices[i], mem[at:min(at+core.MaxPin, len(mem))]); lease != nil {
+			if lease := hold.Pin(&devices[i], mem[max(at, end-core.MaxPin):end]); lease != nil {
 				lease.Release()
-				direct += int64(min(spanSize, len(mem)-at))
+				direct += int64(end - at)
 			}
 		}
 	}

@@ -117,6 +117,20 @@ func TestResumedVisitorCorruptsNothing(t *testing.T) {
 	})
 }
 
+// The stopped visitors hold all of the server's scratch memory, and are not given up on in time.
+func TestStoppedVisitorsHoldUpNobody(t *testing.T) {
+	j := local.newJob(t, "PINION_PROVIDER=tcp", "PINION_PEER_TIMEOUT=1h").up(1, 1)
+	j.sparse("large.npy", 2<<30)
+	for i := range 4 {
+		visitor := j.start("push --key large%d large.npy", i)
+		visitor.underWay()
+		visitor.signal(syscall.SIGSTOP)
+	}
+	j.dense(8 << 20)
+	j.round("in.npy -o sum.npy")
+	j.holdsDense("sum.npy", 8<<20, 1)
+}
+
 func TestStatusNamesAServerThatDoesNotAnswer(t *testing.T) {
 	j := local.newJob(t).up(1, 2)
 	j.services[1].addr()

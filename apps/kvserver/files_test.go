@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
@@ -165,4 +166,36 @@ func (j *job) names() []string {
 		paths[i] = filepath.Base(paths[i])
 	}
 	return slices.DeleteFunc(paths, func(name string) bool { return name == ".config" })
+}
+
+const chunkValues = 1 << 18
+
+// dense writes in.npy, in which no two elements are alike.
+func (j *job) dense(size int64) {
+	w, err := tensorfile.Create(j.path("in.npy"), tensorfile.NPY, []tensorfile.Entry{{Key: "tensor", DType: dtype.Int32, Shape: []int64{size / 4}}}, nil)
+	require.NoError(j.t, err)
+	values := make([]int32, chunkValues)
+	for at := int64(0); at < size; at += 4 * chunkValues {
+		for i := range values {
+			values[i] = int32(at/4) + int32(i) + 1
+		}
+		require.NoError(j.t, w.WriteAt(0, kv.Wrap("", values).Data, at))
+	}
+	require.NoError(j.t, w.Commit())
+	require.NoError(j.t, os.Chmod(j.path("in.npy"), 0o644))
+}
+
+// holdsDense checks that a file is a multiple of in.npy.
+func (j *job) holdsDense(name string, size int64, factor int32) {
+	j.t.Helper()
+	r, values := j.open(name), make([]int32, chunkValues)
+	require.Equal(j.t, size, r.Entries()[0].Size)
+	for at := int64(0); at < size; at += 4 * chunkValues {
+		require.NoError(j.t, r.ReadAt(0, kv.Wrap("", values).Data, at))
+		for i, got := range values {
+			if want := (int32(at/4) + int32(i) + 1) * factor; got != want {
+				require.Failf(j.t, "wrong value", "%s has %d at byte %d, not %d", name, got, at+4*int64(i), want)
+			}
+		}
+	}
 }

@@ -101,6 +101,9 @@ type tensorSizes []int64
 
 func (t *tensorSizes) Set(text string) error {
 	var total int64
+	for _, n := range *t {
+		total += n
+	}
 	for item := range strings.SplitSeq(text, ",") {
 		n, err := settings.ParseSize(item)
 		if err != nil {

@@ -23,8 +23,8 @@ require (
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/mitchellh/colorstring v0.0.0-20190213212951-d06e56a500db // indirect
 	github.com/pelletier/go-toml/v2 v2.4.3 // indirect
-	github.com/pinion-ps/pinion/mempool v0.1.0 // indirect
-	github.com/pinion-ps/pinion/providers/ibverbs v0.1.0 // indirect
+	github.com/pinion-ps/pinion/mempool v0.1.0
+	github.com/pinion-ps/pinion/providers/ibverbs v0.1.0
 	github.com/pinion-ps/pinion/providers/shm v0.1.0 // indirect
 	github.com/pinion-ps/pinion/providers/tcp v0.1.0 // indirect
 	github.com/rivo/uniseg v0.4.7 // indirect

@@ -88,6 +88,10 @@ join-timeout = 1.5
 peer-timeout = "2 min"
 auth = false
 workers = 4
+traffic-class = 106
+service-level = 3
+numa-node = 0
+debug-pool = true
 `, "\n", "\r\n"))
 	t.Setenv("PINION_CONFIG", "job.toml")
 	t.Setenv("PINION_JOB", "variable")
@@ -95,7 +99,8 @@ workers = 4
 	config := mustResolve(t, "--job", "flag")
 	config.Logger = nil
 	assert.Equal(t, kv.Config{
-		Job: "flag", Advertise: "variable", Network: core.Network{Interface: "file"}, Scheduler: "node0:7070",
+		Job: "flag", Advertise: "variable", Scheduler: "node0:7070", NUMANode: new(0), DebugPool: true,
+		Network:   core.Network{Interface: "file", TrafficClass: 106, ServiceLevel: 3},
 		Providers: []core.Provider{named("fast"), named("slow")}, PinBudget: 8 << 20, PoolLimit: 1e6,
 		JoinTimeout: 1500 * time.Millisecond, PeerTimeout: 2 * time.Minute, NoAuth: true,
 	}, config)
@@ -146,6 +151,10 @@ func TestBadValuesSayWhereTheyCameFrom(t *testing.T) {
 		{"scheduler", "node0:70000", "HOST:PORT"},
 		{"auth", "maybe", "on or off"},
 		{"log-level", "loud", "debug"},
+		{"traffic-class", "256", "from 0 to 255"},
+		{"service-level", "16", "from 0 to 15"},
+		{"numa-node", "near", "from 0 to"},
+		{"cpus", "3-1", "such as 0-3,8"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			isolate(t)

@@ -17,6 +17,6 @@ require (
 require (
 	github.com/Mellanox/rdmamap v1.2.0
 	github.com/pinion-ps/pinion/core v0.1.0
-	github.com/vishvananda/netlink v1.3.1 // indirect
+	github.com/vishvananda/netlink v1.3.1
 	github.com/vishvananda/netns v0.0.5 // indirect
 )

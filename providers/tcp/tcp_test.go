@@ -50,3 +50,18 @@ func TestCongestionControlChangesOnlyWithinAHost(t *testing.T) {
 		require.NoError(t, link.Close())
 	}
 }
+
+func TestTrafficClassMarksPackets(t *testing.T) {
+	endpoint, err := tcp.New().Open(core.Env{Network: core.Network{TrafficClass: 104}})
+	require.NoError(t, err)
+	for family, option := range map[int][2]int{unix.AF_INET: {unix.IPPROTO_IP, unix.IP_TOS}, unix.AF_INET6: {unix.IPPROTO_IPV6, unix.IPV6_TCLASS}} {
+		fd, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0)
+		require.NoError(t, err)
+		link, err := endpoint.Connect(t.Context(), meeting{local: "192.0.2.1:1", remote: "192.0.2.2:1", fd: fd})
+		require.NoError(t, err)
+		class, err := unix.GetsockoptInt(link.Fd(), option[0], option[1])
+		require.NoError(t, err)
+		assert.Equal(t, 104, class)
+		require.NoError(t, link.Close())
+	}
+}

@@ -19,14 +19,14 @@ import (
 
 // A job has all its roles in this process.
 type job struct {
-	t       *testing.T
+	t       testing.TB
 	ctx     context.Context
 	cfg     kv.Config
 	workers []*kv.Worker
 }
 
 // start makes a job with one worker for each provider named.
-func start(t *testing.T, cfg kv.Config, servers int, providers ...string) *job {
+func start(t testing.TB, cfg kv.Config, servers int, providers ...string) *job {
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	t.Cleanup(cancel)
 	cfg.Token, cfg.Providers = "test", all.Providers()

@@ -4,9 +4,6 @@ package apitest
 
 import (
 	"errors"
-	"fmt"
-	"os"
-	"strings"
 	"testing"
 	"unsafe"
 
@@ -18,14 +15,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
-func vmPin(t *testing.T) (n int64) {
-	text, err := os.ReadFile("/proc/self/status")
-	require.NoError(t, err)
-	_, rest, _ := strings.Cut(string(text), "VmPin:")
-	_, err = fmt.Sscan(rest, &n)
-	require.NoError(t, err)
-	return n << 10
-}
+func vmPin(t testing.TB) int64 { return procField(t, "status", "VmPin") }
 
 func (j *job) requireCountIsVmPin(others int64) {
 	j.t.Helper()

@@ -54,10 +54,10 @@ func (r *Report) Err() error {
 		return nil
 	case r.Memlock == nil || *r.Memlock >= r.Least:
 		return core.Errorf(core.ErrPinLimit, "this job needs %s pinned, and the pin budget is %s", size(r.Least), size(r.pinBudget)).
-			Fix("raise --pin-budget to at least %s", size(r.Least))
+			Fix("raise --pin-budget to at least %s", limit(r.Least))
 	}
 	return core.Errorf(core.ErrPinLimit, "this job needs %s pinned, and the memlock limit is %s", size(r.Least), size(*r.Memlock)).
-		Fix("raise it to at least %s: %s", size(r.Least), mempool.RaiseMemlock(r.Least))
+		Fix("raise it to at least %s: %s", limit(r.Least), mempool.RaiseMemlock(r.Least))
 }
 
 func size(n int64) string { return humanize.IBytes(uint64(n)) }

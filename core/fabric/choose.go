@@ -60,6 +60,11 @@ func (n *Node) join(ctx context.Context, m *meeting, theirs note, control bool, 
 
 // choose tries providers that both sides allow, in the order given.
 func (n *Node) choose(ctx context.Context, m *meeting, order []string, peer string) (route, error) {
+	done, err := n.awaitTurn(ctx, m)
+	if err != nil {
+		return route{}, err
+	}
+	defer done()
 	var failures []error
 	for i, name := range order {
 		// A provider that hangs must leave time for those after it, and the last to say why it failed.

@@ -31,7 +31,7 @@ type DialOptions struct {
 	Control bool
 }
 
-// handshakeTimeout bounds a whole handshake. A short peer timeout does not shorten
+// handshakeTimeout bounds a handshake, apart from its wait in line. A short peer timeout does not shorten
 // it below what opening a device can take on a busy machine.
 func (n *Node) handshakeTimeout() time.Duration { return max(n.cfg.PeerTimeout, 15*time.Second) }
 
@@ -86,6 +86,7 @@ func (n *Node) dial(ctx context.Context, addr string, opts DialOptions) (*Peer, 
 	}
 	timer.Stop()
 	timer = silent(n.handshakeTimeout())
+	m.watchdog = timer
 	theirs, err := m.swap(note{Step: stepIntro, Identity: n.identity, Providers: n.providerNames(), Control: opts.Control, Data: opts.Info})
 	if err != nil {
 		return nil, explain(ctx, err)

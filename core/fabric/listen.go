@@ -117,15 +117,12 @@ func (l *listener) dropOldest(limit int) {
 	}
 }
 
-var errSlowHandshake = errors.New("the handshake took too long")
-
 func (l *listener) meet(conn *net.TCPConn, stranger *list.Element) {
 	n := l.node
 	defer func() { _ = conn.Close() }()
-	ctx, cancel := context.WithTimeoutCause(n.life, n.handshakeTimeout(), errSlowHandshake)
-	defer cancel()
 	m := &meeting{conn: conn}
-	defer m.bind(ctx)()
+	ctx, stop := m.watch(n.life, n.handshakeTimeout())
+	defer stop()
 
 	err := m.authenticate(&n.cfg)
 	l.mu.Lock()

@@ -33,6 +33,8 @@ type note struct {
 	Control   bool     `json:"control,omitempty"`
 	Data      []byte   `json:"data,omitempty"`
 
+	Wait bool `json:"wait,omitempty"`
+
 	Received uint64 `json:"received,omitempty"`
 	Planned  bool   `json:"planned,omitempty"`
 	PassOver bool   `json:"pass_over,omitempty"`
@@ -47,6 +49,7 @@ const (
 	stepHello   step = "hello"
 	stepProof   step = "proof"
 	stepIntro   step = "intro"
+	stepTurn    step = "turn"
 	stepOpened  step = "opened"
 	stepData    step = "data"
 	stepVerdict step = "verdict"
@@ -79,6 +82,7 @@ type meeting struct {
 	conn     *net.TCPConn
 	dialed   bool
 	secret   []byte
+	watchdog *time.Timer // ends the handshake's context
 	hijacked bool
 	verdict  *note // the peer's, if it came in place of an exchange
 }
@@ -86,6 +90,16 @@ type meeting struct {
 // bind makes the connection's calls return when ctx ends.
 func (m *meeting) bind(ctx context.Context) (unbind func() bool) {
 	return context.AfterFunc(ctx, func() { _ = m.conn.SetDeadline(time.Unix(1, 0)) })
+}
+
+var errSlowHandshake = errors.New("the handshake took too long")
+
+// watch sets the watchdog, and binds the connection to the context that it ends.
+func (m *meeting) watch(ctx context.Context, limit time.Duration) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	m.watchdog = time.AfterFunc(limit, func() { cancel(errSlowHandshake) })
+	unbind := m.bind(ctx)
+	return ctx, func() { unbind(); m.watchdog.Stop(); cancel(nil) }
 }
 
 func (m *meeting) send(n note) error {

@@ -216,9 +216,8 @@ func (s *search) greet(ctx context.Context, m *meeting) (theirs note, err error)
 func (s *search) choose(ctx context.Context, m *meeting, order []string) (route, error) {
 	n := s.peer.node
 	deadline := time.Now().Add(n.cfg.PeerTimeout / 2)
-	ctx, cancel := context.WithTimeoutCause(ctx, n.cfg.PeerTimeout/2+n.handshakeTimeout(), errSlowHandshake)
-	defer cancel()
-	defer m.bind(ctx)()
+	ctx, stop := m.watch(ctx, n.handshakeTimeout())
+	defer stop()
 	for {
 		to, err := n.choose(ctx, m, order, s.peer.String())
 		if err == nil || m.hijacked {

@@ -105,6 +105,8 @@ type Node struct {
 	listeners []io.Closer
 	logged    map[string]bool // providers whose fall has been logged
 
+	turns chan struct{} // has one for each caller whose links are being made
+
 	openMu    sync.Mutex
 	endpoints map[string]core.Endpoint
 	expected  int
@@ -144,6 +146,7 @@ func New(cfg Config) (*Node, error) {
 		identity:  rand.Text(),
 		peers:     map[*Peer]struct{}{},
 		logged:    map[string]bool{},
+		turns:     make(chan struct{}, maxTurns),
 		endpoints: map[string]core.Endpoint{},
 	}
 	if err := n.driver.start(cfg.PeerTimeout / ticksPerTimeout); err != nil {

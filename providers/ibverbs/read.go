@@ -10,8 +10,7 @@ import (
 )
 
 // repostBytes is how much is read of what one poll brought before slots are posted again.
-// Less keeps the
-// receive queue fuller during a long Read, and costs more calls into C.
+// Less keeps the receive queue fuller during a long Read, and costs more calls into C.
 const repostBytes = 128 << 10
 
 // received takes a receive's completion, and tells whether the link keeps the

@@ -24,6 +24,7 @@ type account struct {
 	fixed   atomic.Int64 // of that, the reserves and queues
 	foreign atomic.Int64 // by other libraries, when last measured
 	sharers atomic.Int64 // the pools that were given no budget
+	skipped atomic.Int64 // ticks since one of them measured
 
 	// turn is held by one claim at a time. A channel serves its waiters in order.
 	turn chan struct{}
@@ -78,6 +79,14 @@ func (a *account) measure() {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		a.foreign.Store(max(a.charged()-a.pinned.Load(), 0))
+	}
+}
+
+// remeasure is for each pool's tick. Together the pools measure about once in a tick.
+func (a *account) remeasure() {
+	if a.skipped.Add(1) >= a.sharers.Load() {
+		a.skipped.Store(0)
+		a.measure()
 	}
 }
 

@@ -69,7 +69,7 @@ func (b *budget) tick() {
 	b.ticks++
 	b.retry = max(b.retry-1, 0)
 	if b.pins > 0 {
-		b.account.measure()
+		b.account.remeasure()
 	}
 }
 

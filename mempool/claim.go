@@ -85,7 +85,7 @@ func (a *account) watch(estimate int64, create func() error) (int64, error) {
 		return estimate, nil
 	}
 	// Far more than the estimate is another library's doing, and is counted as that.
-	return min(max(charged()-before, 0), 4*(estimate+int64(a.page))), nil
+	return min(max(charged()-before, 0), 4*(estimate+granule)), nil
 }
 
 type charge struct {

@@ -8,7 +8,10 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -44,12 +47,17 @@ func packets(t testing.TB, device string) (n int) {
 
 const faultSize = 32 << 20
 
-// pushThrough starts a push that adds, and runs a command once it is under way.
+// pushThrough starts a push that adds, and runs a command in the middle of it. The push
+// is held still meanwhile, but not for long: the removal of a device waits for its users.
 func (j *job) pushThrough(flags, command string) *process {
 	j.dense(faultSize)
 	j.start("push --provider tcp in.npy").succeeds()
 	p := j.start("push --json %s in.npy", flags)
 	p.watch("the transfer", func() bool { return p.read() > 8<<20 })
+	p.signal(syscall.SIGSTOP)
+	resume := sync.OnceFunc(func() { p.signal(syscall.SIGCONT) })
+	defer time.AfterFunc(2*time.Second, resume).Stop()
+	defer resume()
 	shell(j.t, "%s", command)
 	return p
 }
@@ -65,8 +73,8 @@ func TestVerbsAsRootATransferSurvives(t *testing.T) {
 	for _, c := range []struct{ name, flags, command, cause, provider string }{
 		{"the removal of one device", "--provider ibverbs", "rdma link delete card1", "card1", "ibverbs"},
 		{"a link that goes down", "--provider ibverbs", "ip link set far2 down", "the port of card2:1 .* went down", "ibverbs"},
-		{"the loss of its only link for a while", "--provider ibverbs --interface card1", "ip link set far1 down; sleep 2; ip link set far1 up", "card1", "ibverbs"},
-		{"the removal of every device", "--provider ibverbs,tcp", "rdma link delete card1; rdma link delete card2", `card\d`, "tcp"},
+		{"the loss of its only link for a while", "--provider ibverbs --interface card1", "ip link set far1 down; sleep 4; ip link set far1 up", "card1", "ibverbs"},
+		{"the removal of every device", "--provider ibverbs,tcp", "rdma link delete card1 & rdma link delete card2; wait $!", `card\d`, "tcp"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			addCard(t, 1)
@@ -86,7 +94,7 @@ func TestVerbsAsRootATransferSurvivesSilentLoss(t *testing.T) {
 	t.Cleanup(func() { shell(t, "tc qdisc del dev rdma1 root") })
 	p := j.pushThrough("--provider ibverbs,tcp --interface rxe1", "tc qdisc add dev rdma1 root netem loss 100%")
 	assert.Contains(t, p.succeeds(), `"providers":["tcp"]`)
-	assert.Regexp(t, `nothing has arrived over rxe\d:1`, p.stderr.String())
+	assert.Regexp(t, `a link failed.*cause=.*rxe\d:1`, p.stderr.String())
 	j.appliedOnce()
 }
 

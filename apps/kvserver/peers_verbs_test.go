@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"log/slog"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -15,8 +16,9 @@ import (
 	"github.com/pinion-ps/pinion/providers/ibverbs"
 )
 
-// pinnedWith runs a round and a push of so many workers, who share this process, and
-// returns what the server's buffers have pinned.
+// pinnedWith runs a round and a push of so many workers, and returns what the server's
+// buffers have pinned. The workers share this process, which is root's so that each
+// can have a budget of its own, as it would on its own host.
 func (j *job) pinnedWith(count int) int64 {
 	t := j.t
 	j.env = append(j.env, "PINION_TOKEN=test")
@@ -24,6 +26,7 @@ func (j *job) pinnedWith(count int) int64 {
 	j.meetAt(j.services[0].addr())
 	j.services = append(j.services, j.start("server"))
 
+	log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	workers := make([]*kv.Worker, count)
 	all := func(do func(i int) error) {
 		var group errgroup.Group
@@ -33,11 +36,13 @@ func (j *job) pinnedWith(count int) int64 {
 		require.NoError(t, group.Wait())
 	}
 	all(func(i int) (err error) {
-		workers[i], err = kv.Join(t.Context(), kv.Config{Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}})
+		workers[i], err = kv.Join(t.Context(), kv.Config{
+			Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}, PinBudget: 1 << 20, Logger: log,
+		})
 		return err
 	})
 	all(func(i int) error {
-		values := make([]int32, 4<<10)
+		values := make([]int32, 2<<10+1) // too long to go inside a message
 		values[0], values[len(values)-1] = 1, int32(workers[i].Rank())
 		tensors := []kv.Tensor{kv.Wrap("w", values)}
 		if err := workers[i].PushPull(t.Context(), kv.Sum, tensors, tensors); err != nil {
@@ -50,23 +55,23 @@ func (j *job) pinnedWith(count int) int64 {
 	assert.Equal(t, map[string]int{"ibverbs": count}, server.Workers)
 	assert.Zero(t, j.services[0].vmPin(), "the scheduler's")
 	t.Logf("%d peers: %d bytes pinned at the peak, of which %d in queues", count, server.PinnedPeak, server.Queues)
-	all(func(i int) error { return workers[i].Close() })
+	all(func(i int) error {
+		assert.Zero(t, workers[i].Stats().Transport.Moves, "no link may fail under the load")
+		return workers[i].Close()
+	})
 	j.down()
 	return server.PinnedPeak - server.Queues
 }
 
-func manyPeers(t *testing.T, env []string, limit int64) {
-	assert.LessOrEqual(t, verbsJob(t, env...).memlock(limit).pinnedWith(256), 2*verbsJob(t, env...).memlock(limit).pinnedWith(2))
-}
-
-func TestVerbsManyPeersPinNoMoreBuffers(t *testing.T) {
-	for _, c := range cards[:2] {
-		t.Run(c.name, func(t *testing.T) { manyPeers(t, c.env, 8<<20) })
+func TestVerbsAsRootManyPeersPinNoMoreBuffers(t *testing.T) {
+	// In large pages a queue pair takes 64 KiB, so 256 of them need a higher limit.
+	for i, limit := range []int64{8 << 20, 8 << 20, 32 << 20} {
+		t.Run(cards[i].name, func(t *testing.T) {
+			with := func(peers int) int64 { return verbsJob(t, cards[i].env...).memlock(limit).pinnedWith(peers) }
+			assert.LessOrEqual(t, with(256), 2*with(2))
+		})
 	}
 }
-
-// A queue pair then takes 64 KiB, so 256 of them need a higher limit.
-func TestVerbsAsRootManyPeersInLargePages(t *testing.T) { manyPeers(t, cards[2].env, 32<<20) }
 
 func TestVerbsJobShapes(t *testing.T) {
 	const size = 2 << 20

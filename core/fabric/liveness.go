@@ -43,6 +43,7 @@ func (p *Peer) tick() {
 	for _, r := range p.rails {
 		if r.silence++; r.heard {
 			r.heard, r.silence = false, 0
+			r.queue(framePong) // The peer's own ping may be behind much data.
 		} else {
 			r.queue(framePing)
 		}

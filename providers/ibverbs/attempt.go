@@ -57,7 +57,7 @@ func (s *search) shakeHands(ctx context.Context, l *link, failure error) error {
 		network := s.endpoint.env.Network
 		l.mtu = min(l.mtu, int(theirs.MTU))
 		err = l.connect(theirs, verbs.Path{
-			Port: l.port.Number, GIDIndex: l.port.GIDIndex, PartitionIndex: l.port.PartitionIndex, MTU: l.mtu, PSN: psn,
+			Port: l.port.Number, GIDIndex: l.port.GIDIndex, PartitionIndex: l.port.PartitionIndex, MTU: l.mtu, PSN: psn, RetryDelay: l.retryDelay,
 			TrafficClass: network.TrafficClass, ServiceLevel: network.ServiceLevel,
 			Global: l.peer.Kind != ports.InfiniBand, PeerGID: l.peer.GID, PeerLID: l.peer.LID,
 			PeerQP: theirs.QP, PeerPSN: theirs.PSN,

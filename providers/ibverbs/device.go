@@ -28,6 +28,7 @@ type device struct {
 	node      int
 	allocator core.Allocator
 	verbs     *verbs.Device
+	emulated  bool
 	charged   bool         // its queues count against the memlock limit
 	least     atomic.Int64 // see [core.Device]
 	users     int          // links, and those being made; under the endpoint's mu
@@ -68,7 +69,7 @@ func probeDevice(ctx context.Context, name string, allocator core.Allocator) (*d
 			Fix("this user needs to read and write /dev/infiniband/uverbs*, and a memlock limit above 0")
 	}
 	host := ports.Host()
-	d := &device{name: name, node: host.Node(name), allocator: allocator, verbs: opened, links: map[uint32]*link{}}
+	d := &device{name: name, node: host.Node(name), emulated: host.Emulated(name), allocator: allocator, verbs: opened, links: map[uint32]*link{}}
 	var cq *verbs.CQ
 	charge, err := allocator.Charge(ctx, d, int64(allocator.Budget().PageSize), func() (err error) {
 		cq, err = opened.NewCQ(1)
@@ -76,7 +77,7 @@ func probeDevice(ctx context.Context, name string, allocator core.Allocator) (*d
 	})
 	if err != nil {
 		// The limit is too low to try. Whatever fails next says what is needed.
-		d.charged = errors.Is(err, syscall.ENOMEM) || !host.Emulated(name)
+		d.charged = errors.Is(err, syscall.ENOMEM) || !d.emulated
 		return d, nil
 	}
 	defer charge.Release()

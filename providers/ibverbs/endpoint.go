@@ -11,52 +11,49 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
-// scanLife is how long a list of ports is used. Ports come and go, and listing
-// them for each of many peers would take most of their handshakes.
-const scanLife = time.Second
+// sweepPause is how often the open devices are checked for removal.
+const sweepPause = time.Second
 
 type endpoint struct {
 	env     core.Env
+	node    int           // of the memory
 	seed    int           // spreads the processes of a host over its devices
 	peers   atomic.Int64  // that are connected
+	surplus atomic.Int64  // see [sizing]
 	opening chan struct{} // held while a device is opened, which may wait for the budget
-
-	stale   atomic.Bool // a link has failed since the last scan
-	scanMu  sync.Mutex
-	ports   []ports.Port
-	scanned time.Time
 
 	mu       sync.Mutex
 	devices  []*device
 	charged  bool                      // the last device that was opened pins its queues
 	suspects map[addressPair]time.Time // when each failed its trial
 	closed   bool
+
+	sweeper   sync.WaitGroup // runs from the first device until closing is closed
+	sweepOnce sync.Once
+	closing   chan struct{}
 }
 
 func newEndpoint(env core.Env) *endpoint {
-	return &endpoint{env: env, seed: rand.IntN(1 << 20), opening: make(chan struct{}, 1), suspects: map[addressPair]time.Time{}}
+	return &endpoint{
+		env: env, node: env.Allocator.Budget().Node, seed: rand.IntN(1 << 20), suspects: map[addressPair]time.Time{},
+		opening: make(chan struct{}, 1), closing: make(chan struct{}),
+	}
 }
 
-// usable returns a list that the caller must not change.
-func (e *endpoint) usable() (_ []ports.Port, err error) {
-	e.scanMu.Lock()
-	defer e.scanMu.Unlock()
-	if e.stale.Swap(false) || len(e.ports) == 0 || time.Since(e.scanned) > scanLife {
-		e.ports, err = usablePorts(e.env.Interface, e.env.Allocator.Budget().Node)
-		e.scanned = time.Now()
-	}
-	return e.ports, err
+func (e *endpoint) usable() ([]ports.Port, error) {
+	return hostPorts.usable(e.env.Interface, e.node)
 }
 
 // sizing is for the next peer.
 func (e *endpoint) sizing(own []ports.Port) sizing {
-	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits}
+	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits, e.surplus.Load()}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	s.cards.Charged = e.charged
@@ -103,7 +100,30 @@ func (e *endpoint) acquire(ctx context.Context, name string, s sizing) (*device,
 		return nil, errors.Join(errEndpointClosed, d.close())
 	}
 	d.users, e.devices, e.charged = 1, append(e.devices, d), d.charged
+	e.sweepOnce.Do(func() { e.sweeper.Go(e.sweep) })
 	return d, nil
+}
+
+// sweep lets go of devices that have failed, or that someone is waiting to remove.
+func (e *endpoint) sweep() {
+	ticker := time.NewTicker(sweepPause)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+		case <-e.closing:
+			return
+		}
+		e.mu.Lock()
+		for _, d := range e.devices {
+			if d.verbs.Removed() {
+				hostPorts.stale.Store(true)
+				d.fail("all traffic stopped", syscall.ENODEV)
+			}
+		}
+		e.mu.Unlock()
+		e.closeUnused((*device).failed)
+	}
 }
 
 func (e *endpoint) find(name string) (*device, error) {
@@ -113,7 +133,7 @@ func (e *endpoint) find(name string) (*device, error) {
 		return nil, errEndpointClosed
 	}
 	for _, d := range e.devices {
-		if d.name == name && d.failure.get() == nil {
+		if d.name == name && !d.failed() {
 			d.users++
 			return d, nil
 		}
@@ -126,7 +146,7 @@ func (e *endpoint) release(d *device) {
 	e.mu.Lock()
 	d.users--
 	e.mu.Unlock()
-	e.closeUnused(func(d *device) bool { return d.failure.get() != nil })
+	e.closeUnused((*device).failed)
 }
 
 // closeUnused closes those devices without a user that match, and counts the others.
@@ -152,8 +172,12 @@ func (e *endpoint) closeUnused(match func(*device) bool) (open int) {
 func (e *endpoint) Close() (err error) {
 	e.mu.Lock()
 	devices := e.devices
+	if !e.closed {
+		close(e.closing)
+	}
 	e.devices, e.closed = nil, true
 	e.mu.Unlock()
+	e.sweeper.Wait()
 	for _, d := range devices {
 		err = errors.Join(err, d.close())
 	}

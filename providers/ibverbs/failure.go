@@ -62,7 +62,7 @@ func likelyCause(status verbs.Status) string {
 	case verbs.RemoteOperation:
 		return "the peer's device could not place the bytes; its log says why"
 	case verbs.Flushed:
-		return "the queue pair had stopped already, because the device is going away or it refused a request of the peer's"
+		return "the queue pair had stopped already, because the network dropped its packets, the device is going away, or it refused a request of the peer's"
 	}
 	return "a fault in the device or its driver; see the kernel's log (dmesg)"
 }
@@ -83,6 +83,8 @@ func (l *link) failPost(operation string, err error) error {
 	l.dev.bell.ring()
 	return l.failure.get()
 }
+
+func (d *device) failed() bool { return d.failure.get() != nil }
 
 // fail ends every link of the device. The caller does not hold mu.
 func (d *device) fail(action string, cause error) {

@@ -21,7 +21,7 @@ const fullMTU = 4096
 
 // Survey implements [core.Planner].
 func (provider) Survey(ctx context.Context, env core.Env) (core.Cards, error) {
-	own, err := usablePorts(env.Interface, env.Allocator.Budget().Node)
+	own, err := hostPorts.usable(env.Interface, env.Allocator.Budget().Node)
 	if err != nil {
 		return core.Cards{}, err
 	}
@@ -46,7 +46,7 @@ func (provider) Inspect(ctx context.Context, env core.Env) (findings []core.Find
 			findings = append(findings, findingOf(name, err))
 			continue
 		}
-		findings = append(findings, d.inspect(host))
+		findings = append(findings, d.inspect())
 		states := host.States(name)
 		for _, number := range slices.Sorted(maps.Keys(states)) {
 			own := slices.DeleteFunc(slices.Clone(all), func(p ports.Port) bool { return p.DeviceName != name || fmt.Sprint(p.Number) != number })
@@ -67,7 +67,7 @@ func findingOf(subject string, err error) core.Finding {
 	return core.Finding{Subject: subject, Text: err.Error(), Remedy: "see the kernel's log (dmesg)"}
 }
 
-func (d *device) inspect(host ports.Machine) core.Finding {
+func (d *device) inspect() core.Finding {
 	node, queues := "no NUMA node", "its queues pin nothing"
 	if d.node != core.NoNode {
 		node = fmt.Sprint("NUMA node ", d.node)
@@ -77,7 +77,7 @@ func (d *device) inspect(host ports.Machine) core.Finding {
 	}
 	f := core.Finding{Subject: d.name, Text: fmt.Sprintf("%s; %s; up to %d registrations, %d entries in a send queue",
 		node, queues, d.verbs.MaxRegions, d.verbs.MaxSendDepth)}
-	if host.Emulated(d.name) {
+	if d.emulated {
 		f.Text, f.Remedy = "emulated; "+f.Text, "it is slower than TCP: outside tests, give --provider shm,tcp"
 	}
 	return f

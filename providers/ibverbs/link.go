@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
@@ -30,6 +31,7 @@ type link struct {
 	port            ports.Port
 	peer            ports.Address
 	mtu, maxMessage int
+	retryDelay      time.Duration
 	tag, peerTag    uint64 // see receiver.stranded
 	charge          core.Charge
 	room            int // that it has in the completion queue
@@ -82,6 +84,7 @@ func (e *endpoint) newLink(ctx context.Context, own []ports.Port, port ports.Por
 
 func (l *link) create(ctx context.Context, s sizing) (err error) {
 	d := l.dev
+	l.retryDelay = s.retryDelay(d.emulated)
 	if l.mtu, l.maxMessage, err = d.verbs.Port(l.port.Number); err != nil {
 		return d.refusal(fmt.Sprintf("use port %d", l.port.Number), err)
 	}
@@ -107,8 +110,11 @@ func (l *link) create(ctx context.Context, s sizing) (err error) {
 	})
 	if err != nil {
 		d.giveRoom(l.room)
+		return err
 	}
-	return err
+	// Now and then a queue pair also takes a new page of doorbells.
+	l.endpoint.surplus.Store(max(l.charge.Bytes()-s.ring(l.room, sendEntry)-s.pages(doorbell), 0))
+	return nil
 }
 
 func (l *link) connect(theirs hello, path verbs.Path) error {
@@ -171,7 +177,7 @@ func (l *link) Close() error {
 		l.endpoint.peers.Add(-1)
 	}
 	if l.failure.get() != nil {
-		l.endpoint.stale.Store(true)
+		hostPorts.stale.Store(true)
 	}
 	return l.destroy()
 }

@@ -45,18 +45,3 @@ func loadDevices() ([]string, error) {
 	}
 	return devices, nil
 }
-
-// usablePorts lists the ports that --interface allows, for memory on the given NUMA
-// node. It never returns an empty list: the error says at which step they ran out.
-func usablePorts(allowed string, node int) ([]ports.Port, error) {
-	devices, err := loadDevices()
-	if err != nil {
-		return nil, err
-	}
-	all := ports.Host().Scan(devices, node)
-	if len(all) == 0 {
-		return nil, core.Errorf(core.ErrUnavailable, "no InfiniBand or RoCE port is active on %s", strings.Join(devices, ", ")).
-			Fix("check \"rdma link\": InfiniBand needs a subnet manager, and RoCE an interface that is up and has an address")
-	}
-	return ports.Select(all, allowed)
-}

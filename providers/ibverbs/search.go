@@ -62,7 +62,7 @@ func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, erro
 		s.follow(ctx)
 	}
 	if len(s.failures) > 0 {
-		e.stale.Store(true)
+		hostPorts.stale.Store(true)
 		e.env.Logger.Debug("some pairs of RDMA ports do not work", "cause", errors.Join(s.failures...))
 	}
 	if err = s.outcome(); err != nil {

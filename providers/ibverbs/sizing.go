@@ -2,6 +2,7 @@ package ibverbs
 
 import (
 	"math/bits"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 )
@@ -42,6 +43,9 @@ type sizing struct {
 	cards core.Cards
 	peers int
 	most  limits
+
+	// surplus is what a queue pair has turned out to cost beyond its estimate.
+	surplus int64
 }
 
 // A shape is what each peer gets.
@@ -123,7 +127,7 @@ func (s sizing) queues(sh shape, l layout) int64 {
 		return 0
 	}
 	device := s.ring(l.completions+1, completionEntry) + s.ring(l.receiveSlots+1, receiveEntry) + s.pages((2+s.links(sh))*doorbell)
-	return int64(sh.devices) * (device + int64(s.links(sh))*s.ring(sh.depth, sendEntry))
+	return int64(sh.devices) * (device + int64(s.links(sh))*(s.ring(sh.depth, sendEntry)+s.surplus))
 }
 
 // ring is what one queue pins.
@@ -148,10 +152,19 @@ func (s sizing) least() int64 {
 // It is 0 if none does.
 func (sh shape) linkDepth(room int) int { return min(sh.depth, max(room/64, 4), room) }
 
+// retryDelay is about the time that it takes to empty a slot of every peer. If they
+// tried again sooner, their retries would crowd out the work that frees the slots.
+func (s sizing) retryDelay(emulated bool) time.Duration {
+	if emulated {
+		return time.Duration(s.peers) * 400 * time.Microsecond
+	}
+	return time.Duration(s.peers) * 2 * time.Microsecond
+}
+
 func floorPowerOfTwo(n int) int { return 1 << bits.Len(uint(n)) / 2 }
 func ceilPowerOfTwo(n int) int  { return 1 << bits.Len(uint(n-1)) }
 
 // Footprint implements [core.Planner].
 func (provider) Footprint(cards core.Cards, budget core.Budget, peers int) core.Footprint {
-	return sizing{budget, cards, peers, noLimits}.footprint()
+	return sizing{budget, cards, peers, noLimits, 0}.footprint()
 }

@@ -12,7 +12,7 @@ import (
 var roomyDevice = limits{send: 1 << 15, receive: 1 << 15, completion: 1<<15 - 1, region: 1 << 30}
 
 func sized(budget int64, page int, cards core.Cards, peers int) sizing {
-	return sizing{core.Budget{Bytes: budget, PageSize: page}, cards, peers, roomyDevice}
+	return sizing{core.Budget{Bytes: budget, PageSize: page}, cards, peers, roomyDevice, 0}
 }
 
 func TestFirstLayoutTakesAQuarterOfTheBudget(t *testing.T) {
@@ -116,4 +116,11 @@ func TestLateLinksGetShorterQueues(t *testing.T) {
 	}
 	assert.Zero(t, room)
 	assert.Greater(t, links, roomyDevice.completion/sh.depth)
+}
+
+func TestACardThatCostsMoreGetsFewerRails(t *testing.T) {
+	s := sizing{core.Budget{Bytes: 28 << 20, PageSize: 4 << 10}, core.Cards{Count: 2, Members: 1, Charged: true}, 256, roomyDevice, 0}
+	assert.Equal(t, 2, s.shape().devices)
+	s.surplus = 56 << 10
+	assert.Equal(t, 1, s.shape().devices, "the first peers' second rails would leave no room for the last peers")
 }

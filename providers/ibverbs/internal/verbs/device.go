@@ -75,6 +75,7 @@ func Devices() ([]string, error) {
 type Device struct {
 	context *C.struct_pn_ibv_context
 	pd      unsafe.Pointer
+	entry   sysfsEntry
 
 	// The most entries that each kind of queue can have.
 	MaxSendDepth, MaxReceiveDepth, MaxCompletions int
@@ -115,7 +116,7 @@ func (d *Device) prepare() error {
 	if pd == nil {
 		return refused(errno)
 	}
-	d.pd = pd
+	d.pd, d.entry = pd, entryOf(int(d.context.cmd_fd))
 	return syscall.SetNonblock(d.EventFd(), true)
 }
 

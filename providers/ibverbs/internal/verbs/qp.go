@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"math/bits"
 	"syscall"
+	"time"
 )
 
 const (
@@ -26,9 +27,6 @@ const (
 	ackTimeout = 17
 	maxRetries = 7
 
-	// rnrDelay is the code for 0.16 ms. Shorter resumes sooner after the peer's
-	// receive queue ran dry, and floods a peer that is stopped.
-	rnrDelay   = 8
 	rnrForever = 7
 
 	hopLimit = 64
@@ -77,10 +75,19 @@ type Path struct {
 	MTU                            int // in bytes: a power of two from 256 to 4096
 	PSN                            uint32
 
+	// RetryDelay is how long the peer is asked to wait when it finds the receive queue dry.
+	RetryDelay time.Duration
+
 	Global          bool // address by GID, as RoCE does, rather than by LID
 	PeerGID         [16]byte
 	PeerLID         uint16
 	PeerQP, PeerPSN uint32
+}
+
+// rnrCode rounds a delay down to one that InfiniBand has. Code 8 is 0.16 ms, and
+// every second one after it doubles that. A shorter delay would flood a peer that is stopped.
+func rnrCode(delay time.Duration) C.uint8_t {
+	return C.uint8_t(min(8+2*bits.Len64(uint64(delay/(320*time.Microsecond))), 30))
 }
 
 // Connect makes the queue pair ready to receive and to send.
@@ -93,7 +100,7 @@ func (q *QP) Connect(p Path) error {
 		dest_qp_num:     C.uint32_t(p.PeerQP),
 		rq_psn:          C.uint32_t(p.PeerPSN),
 		sq_psn:          C.uint32_t(p.PSN),
-		min_rnr_timer:   rnrDelay,
+		min_rnr_timer:   rnrCode(p.RetryDelay),
 		rnr_retry:       rnrForever,
 		timeout:         ackTimeout,
 		retry_cnt:       maxRetries,

@@ -39,7 +39,7 @@ fuzz:
 	tools/fuzz
 
 compare: build
-	@tools/setup compare
+	@tools/setup compare guest
 	@tools/compare/run
 
 clean:

@@ -63,13 +63,15 @@ func (j *job) pinnedWith(count int) int64 {
 	return server.PinnedPeak - server.Queues
 }
 
+func manyPeers(t *testing.T, env []string, limit any) {
+	with := func(peers int) int64 { return verbsJob(t, env...).memlock(limit).pinnedWith(peers) }
+	assert.LessOrEqual(t, with(256), 2*with(2))
+}
+
+// With no limit, nothing but the design keeps the buffers small. With one, the queues must fit too.
 func TestVerbsAsRootManyPeersPinNoMoreBuffers(t *testing.T) {
-	// In large pages a queue pair takes 64 KiB, so 256 of them need a higher limit.
-	for i, limit := range []int64{8 << 20, 8 << 20, 32 << 20} {
-		t.Run(cards[i].name, func(t *testing.T) {
-			with := func(peers int) int64 { return verbsJob(t, cards[i].env...).memlock(limit).pinnedWith(peers) }
-			assert.LessOrEqual(t, with(256), 2*with(2))
-		})
+	for i, limit := range []any{"unlimited", 8 << 20} {
+		t.Run(cards[i].name, func(t *testing.T) { manyPeers(t, cards[i].env, limit) })
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 
 func vmPin(t testing.TB) int64 { return procField(t, "status", "VmPin") }
 
-func (j *job) requireCountIsVmPin(others int64) {
+func (j *job) requireCountIsTheKernels(others int64) {
 	j.t.Helper()
 	counted := others + j.server().Pool.Pinned
 	for _, w := range j.workers {
@@ -39,7 +39,7 @@ func repeat(t *testing.T) (second [2]kv.Stats) {
 	j.round(tensors, tensors)
 	second = both()
 	j.requireRamp(tensors[0], 1)
-	j.requireCountIsVmPin(0)
+	j.requireCountIsTheKernels(0)
 	for i := range second {
 		assert.Equal(t, first[i].Pool.Registrations, second[i].Pool.Registrations)
 		assert.Zero(t, second[i].Transport.Recopied)
@@ -68,7 +68,7 @@ func TestVerbsTheCountFollowsACardsQueues(t *testing.T) {
 	for _, length := range []int{3000, 100_000, 1 << 20} {
 		tensors := [][]kv.Tensor{j.ramp(0, true, length, 1), j.ramp(1, true, length, 2)}
 		j.round(tensors, tensors)
-		j.requireCountIsVmPin(0)
+		j.requireCountIsTheKernels(0)
 	}
 	assert.Positive(t, j.server().Pool.Queues)
 }
@@ -82,7 +82,7 @@ func TestVerbsAnotherLibraryTakesTheRestOfTheLimit(t *testing.T) {
 	j.requireRamp(tensors[0], 1)
 	assert.Positive(t, j.server().Pool.Refusals)
 	assert.Zero(t, j.server().Transport.Direct)
-	j.requireCountIsVmPin(taken)
+	j.requireCountIsTheKernels(taken)
 
 	release()
 	require.Eventually(t, func() bool {
@@ -141,7 +141,7 @@ func TestVerbsCallersOwnMemory(t *testing.T) {
 		require.NoError(t, w.Pull(j.ctx, got...))
 		j.requireRamp(got, i+1)
 		require.NoError(t, tensor.Free())
-		j.requireCountIsVmPin(0)
+		j.requireCountIsTheKernels(0)
 	}
 	require.NoError(t, unix.MunmapPtr(at, size))
 }

@@ -68,7 +68,7 @@ func (e endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, error
 	var err error
 	for i := 0; i < max(e.Rails, 1) && err == nil; i++ {
 		var l *link
-		if l, err = e.newLink(fmt.Sprint(m.Secret(), i), m.Dialed()); err == nil {
+		if l, err = e.newLink(fmt.Sprintf("%x %d", m.Secret(), i), m.Dialed()); err == nil {
 			links = append(links, l)
 		}
 	}

@@ -3,11 +3,11 @@ package wire
 import "math/bits"
 
 const (
-	// A part is a power of two between these. Smaller parts spread a tensor more
+	// MaxPart and minPart bound a part, which is a power of two. Smaller parts spread a tensor more
 	// evenly and overlap more; larger ones cost fewer messages. At the upper end,
 	// the parts of a few workers fit a core's second-level cache.
-	minPart = 64 << 10
 	MaxPart = 512 << 10
+	minPart = 64 << 10
 
 	// partsPerServer is how many parts each server gets, where the bounds allow.
 	partsPerServer = 4

@@ -192,3 +192,18 @@ func TestQueuesGetSlotsInTurn(t *testing.T) {
 	assert.Positive(t, slices.Min(sent))
 	assert.LessOrEqual(t, slices.Max(sent)-slices.Min(sent), 3, "%v", sent)
 }
+
+// A batch is copied, and then posted. So the device has the first while the next ones are copied.
+func TestCopyingOverlapsSending(t *testing.T) {
+	const slots, slotSize = 64, 32 << 10
+	q, batch := sendq.New(sendq.NewSlots(slots), 64, 0, slotSize), make([]sendq.Request, 64)
+	var ends []uint64
+	for posted := q.Send(64<<20, batch); len(posted) > 0; posted = q.Send(64<<20, batch) {
+		last := posted[len(posted)-1]
+		require.True(t, last.Signal)
+		ends = append(ends, last.ID)
+	}
+	require.Len(t, ends, 4)
+	q.Complete(ends[0])
+	require.NotEmpty(t, q.Send(64<<20, batch), "slots are filled again while three batches are still on their way")
+}

@@ -75,7 +75,9 @@ func Devices() ([]string, error) {
 type Device struct {
 	context *C.struct_pn_ibv_context
 	pd      unsafe.Pointer
-	entry   sysfsEntry
+
+	entry     int // see openEntry
+	entryText [16]byte
 
 	// The most entries that each kind of queue can have.
 	MaxSendDepth, MaxReceiveDepth, MaxCompletions int
@@ -86,7 +88,7 @@ type Device struct {
 
 // Open opens the named device.
 func Open(name string) (*Device, error) {
-	d := new(Device)
+	d := &Device{entry: -1}
 	errno := error(syscall.ENODEV)
 	err := eachDevice(func(found string, device unsafe.Pointer) {
 		if found == name {
@@ -116,12 +118,16 @@ func (d *Device) prepare() error {
 	if pd == nil {
 		return refused(errno)
 	}
-	d.pd, d.entry = pd, entryOf(int(d.context.cmd_fd))
+	d.pd, d.entry = pd, openEntry(int(d.context.cmd_fd))
 	return syscall.SetNonblock(d.EventFd(), true)
 }
 
 // Close closes the device, after everything that was made from it.
 func (d *Device) Close() error {
+	if d.entry >= 0 {
+		_ = syscall.Close(d.entry) // It was only read.
+		d.entry = -1
+	}
 	var err error
 	if d.pd != nil {
 		err = released(C.pn_dealloc_pd(d.pd))

@@ -51,8 +51,9 @@ const NoNode = -1
 type Charge interface {
 	Bytes() int64
 
-	// Release is called once, when the driver has freed the memory.
-	Release()
+	// Release calls destroy, which has the driver free the memory,
+	// while no other charge is being measured. If that fails, the charge stays.
+	Release(destroy func() error) error
 }
 
 // MaxPin is the length up to which [Hold.Pin] can cover any range of a buffer.

@@ -94,7 +94,16 @@ type charge struct {
 }
 
 func (c *charge) Bytes() int64 { return c.bytes }
-func (c *charge) Release()     { c.set(0) }
+
+func (c *charge) Release(destroy func() error) error {
+	c.pool.account.mu.Lock()
+	err := destroy()
+	c.pool.account.mu.Unlock()
+	if err == nil {
+		c.set(0)
+	}
+	return err
+}
 
 // set fails only for a new charge that does not fit.
 func (c *charge) set(n int64) bool {

@@ -2,6 +2,7 @@ package mempool
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"time"
 
@@ -57,9 +58,29 @@ func TestQueuesAreCountedAsTheKernelChargesThem(t *testing.T) {
 	}
 	assert.Equal(t, int64(1<<20+64<<10), p.Stats().Queues)
 	for _, c := range charges {
-		c.Release()
+		require.ErrorIs(t, c.Release(func() error { return assert.AnError }), assert.AnError)
+		assert.Equal(t, k.charged.Load(), p.Stats().Pinned, "a queue that was not destroyed still counts")
+		require.NoError(t, c.Release(func() error { return k.charge(-c.Bytes()) }))
 	}
-	assert.Zero(t, p.Stats().Pinned)
+	assert.Equal(t, p.Stats().Extents.Pinned, p.Stats().Pinned)
+	assert.Zero(t, p.Stats().Queues)
+}
+
+func TestAQueueThatIsDestroyedDoesNotHideOneThatIsMade(t *testing.T) {
+	const size = 64 << 10
+	k := newKernel(4<<20, 4096)
+	p, d := k.newPool(t, Config{}), k.newDevice()
+	old, err := p.Charge(t.Context(), d, size, func() error { return k.charge(size) })
+	require.NoError(t, err)
+	released := make(chan error, 1)
+	made, err := p.Charge(t.Context(), d, size, func() error {
+		go func() { released <- old.Release(func() error { return k.charge(-size) }) }()
+		time.Sleep(10 * time.Millisecond) // time for it to cut in, if it can
+		return k.charge(size)
+	})
+	require.NoError(t, errors.Join(err, <-released))
+	assert.Equal(t, int64(size), made.Bytes())
+	require.NoError(t, made.Release(func() error { return k.charge(-size) }))
 }
 
 func TestAClaimWaitsForLeasesAndIsNotOvertaken(t *testing.T) {

@@ -157,7 +157,9 @@ func (m *model) claim() {
 		m.fixed = append(m.fixed, lease.Release)
 		var c core.Charge
 		if c, err = m.pool.Charge(ctx, m.device(), n, func() error { return m.kernel.charge(n) }); err == nil {
-			m.fixed = append(m.fixed, func() { m.kernel.charged.Add(-n); c.Release() })
+			m.fixed = append(m.fixed, func() {
+				require.NoError(m, c.Release(func() error { m.kernel.charged.Add(-n); return nil }))
+			})
 		}
 	}
 	if err != nil && ctx.Err() == nil {

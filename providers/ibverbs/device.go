@@ -80,8 +80,7 @@ func probeDevice(ctx context.Context, name string, allocator core.Allocator) (*d
 		d.charged = errors.Is(err, syscall.ENOMEM) || !d.emulated
 		return d, nil
 	}
-	defer charge.Release()
-	if d.charged = charge.Bytes() > 0; cq.Close() != nil {
+	if d.charged = charge.Bytes() > 0; charge.Release(cq.Close) != nil {
 		return nil, errors.Join(d.refusal("destroy a completion queue", syscall.EIO), d.close())
 	}
 	return d, nil
@@ -168,19 +167,24 @@ func (d *device) makeQueues(ctx context.Context, s sizing) error {
 }
 
 func (d *device) freeQueues() (err error) {
-	if d.receiver != nil {
-		err = d.receiver.srq.Close()
-	}
-	if d.cq != nil {
-		err = errors.Join(err, d.cq.Close())
+	// The first charge's call frees every queue.
+	destroy := func() (err error) {
+		if d.receiver != nil {
+			err = d.receiver.srq.Close()
+		}
+		if d.cq != nil {
+			err = errors.Join(err, d.cq.Close())
+		}
+		d.receiver, d.cq = nil, nil
+		return err
 	}
 	for _, c := range d.charges {
-		c.Release()
+		err = errors.Join(err, c.Release(destroy))
 	}
 	if d.lease != nil {
 		d.lease.Release()
 	}
-	d.receiver, d.cq, d.charges, d.lease = nil, nil, nil, nil
+	d.charges, d.lease = nil, nil
 	return err
 }
 
@@ -199,8 +203,8 @@ func (d *device) charge(ctx context.Context, action string, n int64, create func
 
 type noCharge struct{}
 
-func (noCharge) Bytes() int64 { return 0 }
-func (noCharge) Release()     {}
+func (noCharge) Bytes() int64                       { return 0 }
+func (noCharge) Release(destroy func() error) error { return destroy() }
 
 // share keeps a charge until the device is closed.
 func (d *device) share(c core.Charge, err error) error {

@@ -38,7 +38,7 @@ type link struct {
 	rails           []core.Link
 	counted         bool // among the endpoint's peers
 
-	// lifeMu is taken before the device's locks.
+	// lifeMu is taken before the allocator's locks and the device's.
 	lifeMu            sync.Mutex
 	halted, destroyed bool
 	haltErr           error
@@ -145,6 +145,10 @@ func (l *link) Halt() {
 	}
 	l.halted = true
 	l.failure.set(errLinkClosed)
+	l.haltErr = l.charge.Release(l.destroyQueuePair)
+}
+
+func (l *link) destroyQueuePair() (err error) {
 	d := l.dev
 	d.setupMu.Lock()
 	defer d.setupMu.Unlock()
@@ -153,8 +157,8 @@ func (l *link) Halt() {
 	// stopped and polled first. Others leave them, so it is polled again after.
 	stopErr := l.qp.Stop()
 	d.poll()
-	if err := l.qp.Close(); err != nil {
-		l.haltErr = fmt.Errorf("destroy the queue pair of %s: %w", l, errors.Join(stopErr, err))
+	if err = l.qp.Close(); err != nil {
+		err = fmt.Errorf("destroy the queue pair of %s: %w", l, errors.Join(stopErr, err))
 	}
 	d.poll()
 	d.cqNeeded -= l.room
@@ -166,6 +170,7 @@ func (l *link) Halt() {
 	}
 	d.mu.Unlock()
 	d.bell.ring() // Another link may be waiting for the send slots.
+	return err
 }
 
 func (l *link) Close() error {
@@ -194,6 +199,5 @@ func (l *link) destroy() error {
 		return l.haltErr
 	}
 	d.repost(d.receiver.stranded(l.tag))
-	l.charge.Release()
 	return nil
 }

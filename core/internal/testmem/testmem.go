@@ -111,7 +111,14 @@ func (a *Allocator) Charge(_ context.Context, _ core.Registrar, _ int64, create 
 type charge struct{ a *Allocator }
 
 func (charge) Bytes() int64 { return 0 }
-func (c charge) Release()   { c.count(-1) }
+
+func (c charge) Release(destroy func() error) error {
+	err := destroy()
+	if err == nil {
+		c.count(-1)
+	}
+	return err
+}
 
 func (c charge) count(n int) {
 	c.a.mu.Lock()

@@ -150,7 +150,7 @@ func (d *device) fault(f verbs.Fault) {
 	}
 	if l := d.links[f.QP]; l != nil && l.failure.get() == nil {
 		l.failure.set(core.Errorf(core.ErrPeerLost, "receive on %s: the queue pair stopped (%s)", l, f.Text).
-			Fix("likely cause: the peer wrote to memory that is not pinned here, or the device is going away"))
+			Fix("likely cause: its port went down, the device is going away, or the peer wrote to memory that is not pinned here"))
 		d.bell.ring()
 	}
 }

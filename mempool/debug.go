@@ -32,6 +32,14 @@ func (p *Pool) trace() (t trace) {
 	return t
 }
 
+// record notes, when debugging, that n bytes of b were handed out.
+func (p *Pool) record(b *block, generation uint32, n int, from trace) {
+	if p.traces != nil {
+		from.size, from.generation = n, generation
+		p.traces[b] = from
+	}
+}
+
 func callers() (s stack) {
 	runtime.Callers(4, s[:]) // from the pool's own entry point, or its slow path
 	return s

@@ -45,11 +45,7 @@ func (p *Pool) Register(mem []byte) (core.Buffer, error) {
 	p.regions[r] = struct{}{}
 	p.bytes[ownTier] += int64(len(mem))
 	p.own.Store(new(slices.Concat(own[:i], []*region{r}, own[i:])))
-	if p.traces != nil {
-		from := p.trace()
-		from.size, from.generation = len(mem), generation
-		p.traces[b] = from
-	}
+	p.record(b, generation, len(mem), p.trace())
 	p.pinEverywhere(r)
 	return core.NewBuffer(registered{b}, generation, len(mem)), nil
 }

@@ -90,7 +90,10 @@ func (r *region) lease(registrar core.Registrar, mem []byte, register bool) core
 		}
 		return pin
 	}
-	if s := r.spanAt(offset, registrar.Device()); register && offset+len(mem) <= s.end {
+	if !register {
+		return nil
+	}
+	if s := r.spanAt(offset, registrar.Device()); offset+len(mem) <= s.end {
 		if pin := p.pinData(r, registrar, s); pin != nil {
 			return pin
 		}

@@ -211,10 +211,7 @@ func (p *Pool) take(n int, from trace) (core.Buffer, error) {
 	if err != nil {
 		return core.Buffer{}, err
 	}
-	if p.traces != nil {
-		from.size, from.generation = n, generation
-		p.traces[b] = from
-	}
+	p.record(b, generation, n, from)
 	return core.NewBuffer(b, generation, n), nil
 }
 

@@ -191,8 +191,7 @@ func (s *search) run(ctx context.Context) (to found, err error) {
 // greet returns when both sides have closed their rails.
 func (s *search) greet(ctx context.Context, m *meeting) (theirs note, err error) {
 	patience := silentTicks * s.peer.node.driver.interval
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, core.Errorf(core.ErrPeerLost, "it has not answered over TCP either, for %v", patience).
-		Fix("check whether its process is stopped or its host is cut off; if it is only slow, raise --peer-timeout"))
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, core.Errorf(core.ErrPeerLost, "it has not answered over TCP either, for %v", patience).Fix(silenceRemedy))
 	defer cancel()
 	defer m.bind(ctx)()
 	signal := []byte{signalMove}

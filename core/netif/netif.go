@@ -15,8 +15,8 @@ import (
 	"syscall"
 )
 
-// ClassDir is where sysfs describes the network interfaces.
-const ClassDir = "/sys/class/net"
+// netDir is where sysfs describes the network interfaces.
+const netDir = "/sys/class/net"
 
 // An Address is one address of a network interface.
 type Address struct {
@@ -48,7 +48,7 @@ func Addresses() ([]Address, error) {
 			if a.Interface = interfaces[i].Name; a.Alias == a.Interface {
 				a.Alias = ""
 			}
-			a.Below = Below(ClassDir, a.Interface)
+			a.Below = Below(netDir, a.Interface)
 			found = append(found, a)
 		}
 	}

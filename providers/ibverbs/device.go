@@ -68,7 +68,7 @@ func probeDevice(ctx context.Context, name string, allocator core.Allocator) (*d
 		return nil, core.Errorf(core.ErrUnavailable, "open %s: %w", name, err).
 			Fix("this user needs to read and write /dev/infiniband/uverbs*, and a memlock limit above 0")
 	}
-	host := ports.Host()
+	host := ports.Hardware()
 	d := &device{name: name, node: host.Node(name), emulated: host.Emulated(name), allocator: allocator, verbs: opened, links: map[uint32]*link{}}
 	var cq *verbs.CQ
 	charge, err := allocator.Charge(ctx, d, int64(allocator.Budget().PageSize), func() (err error) {

@@ -26,14 +26,15 @@ const (
 // errWait means that the lane has been put in line.
 var errWait = errors.New("no scratch memory is free")
 
-// ScratchSize is the size of the arena, given the pool's Pinnable. It is a lane's
-// worth, or less if only that can be pinned, and holds a step of every worker.
-func ScratchSize(pinnable int64, workers int) int {
+// ScratchSize is the size of the arena, given the pool's limit and its Pinnable. It is
+// a lane's worth, or less if only that can be pinned, and holds a step of every worker.
+// It never takes more than half the pool.
+func ScratchSize(poolLimit, pinnable int64, workers int) int64 {
 	size := laneBytes
 	if pinnable >= wire.MaxPart && pinnable < laneBytes {
 		size = 1 << (bits.Len64(uint64(pinnable)) - 1)
 	}
-	return max(size, workers*minStep)
+	return min(int64(max(size, workers*minStep)), poolLimit/2)
 }
 
 type arena struct {
@@ -69,7 +70,7 @@ func (s *Server) initScratch() {
 }
 
 func (s *Server) scratchSize() int {
-	return int(min(int64(ScratchSize(s.Pool.Pinnable(), s.Workers)), s.poolLimit/2))
+	return int(ScratchSize(s.poolLimit, s.Pool.Pinnable(), s.Workers))
 }
 
 // takeScratch returns n bytes, or errWait, or the pool's error.

@@ -60,11 +60,15 @@ type Machine struct {
 	addresses []netif.Address
 }
 
+// Hardware is Host without the network's addresses, which only Scan needs.
+func Hardware() Machine { return Machine{sysfs: "/sys", ports: rdmamap.GetPorts} }
+
 // Host describes this machine as it is now.
 func Host() Machine {
+	m := Hardware()
 	// Without the list, RoCE addresses still work. Only their subnets are unknown.
-	addresses, _ := netif.Addresses()
-	return Machine{"/sys", rdmamap.GetPorts, addresses}
+	m.addresses, _ = netif.Addresses()
+	return m
 }
 
 func (m Machine) deviceDir(device string) string {

@@ -121,7 +121,7 @@ linters:
         light:
           files: ["${config-path}/core/**", "${config-path}/mempool/**", "!$test", "!${config-path}/core/providertest/**"]
           list-mode: strict
-          allow: [$gostd, github.com/pinion-ps/pinion, golang.org/x/sys, github.com/dustin/go-humanize]
+          allow: [$gostd, github.com/pinion-ps/pinion, golang.org/x/sys, golang.org/x/text, github.com/dustin/go-humanize]
         light-providertest:
           files: ["${config-path}/core/providertest/**"]
           list-mode: strict

@@ -9,4 +9,7 @@ require (
 	golang.org/x/sys v0.51.0
 )
 
-require go.yaml.in/yaml/v3 v3.0.5 // indirect
+require (
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/text v0.45.0
+)

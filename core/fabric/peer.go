@@ -46,13 +46,15 @@ type Peer struct {
 	movable  bool        // a failed link can be replaced
 	confirms bool        // puts are answered by frameLanded
 
-	mu      sync.Mutex
-	err     error // set once; nothing is sent after it
-	broken  bool  // the driver is to close the links for good
-	stalled bool  // the links take nothing: the peer is broken, or moves
-	letGo   bool  // the peer is known to have stopped touching our memory
-	grants  grantTable
-	windows []window
+	mu         sync.Mutex
+	err        error // set once; nothing is sent after it
+	broken     bool  // the driver is to close the links for good
+	stalled    bool  // the links take nothing: the peer is broken, or moves
+	letGo      bool  // the peer is known to have stopped touching our memory
+	grants     grantTable
+	windows    []window
+	held       int    // the holds on all windows
+	afterHolds func() // what tells the peer that its memory is no longer touched
 	transfers
 	replay replay
 
@@ -110,7 +112,14 @@ func (p *Peer) Leave() {
 	defer p.mu.Unlock()
 	if p.err == nil {
 		// The peer answers by closing the link.
-		p.first.queue(frameGoodbye)
+		if p.held == 0 {
+			p.first.queue(frameGoodbye)
+		} else {
+			p.afterHolds = func() {
+				p.first.outbox.bytes = appendHead(p.first.outbox.bytes, head{kind: frameGoodbye})
+				p.attend()
+			}
+		}
 		p.err = core.Errorf(core.ErrClosed, "the connection to %s was closed", p)
 	}
 }
@@ -203,16 +212,15 @@ func (p *Peer) end() {
 	p.node.driver.remove(p)
 
 	p.mu.Lock()
-	var err error
-	if holds := p.takeMappedHolds(); len(holds) > 0 {
-		p.first.link = nil
-		err = p.mapper.Detach(func() {
-			for _, h := range holds {
-				h.Release()
-			}
-		})
+	holds, link, meeting := p.takeMappedHolds(), p.first.link, p.meeting
+	if p.mapper != nil {
+		p.first.link, p.meeting = nil, -1
+		p.afterHolds = func() { p.logClose(unmap(link, meeting, holds)) }
 	}
-	err = errors.Join(err, p.closeRails())
+	err := p.closeRails()
+	if p.mapper != nil && p.held == 0 {
+		p.afterHolds()
+	}
 	if p.move.cancel != nil {
 		p.move.cancel()
 	}
@@ -222,7 +230,10 @@ func (p *Peer) end() {
 	// Only now is a device sure to have stopped, so only now may memory be reused.
 	p.dropTransfers()
 	p.dropGrants()
-	p.windows, p.replay = nil, replay{}
+	p.replay = replay{}
+	if p.held == 0 {
+		p.windows = nil
+	}
 	p.first.outbox.wake()
 	p.report()
 	cause := p.err
@@ -231,10 +242,29 @@ func (p *Peer) end() {
 	if p.meeting >= 0 {
 		err = errors.Join(err, closeSocket(p.meeting))
 	}
-	if err != nil {
-		p.node.cfg.Logger.Warn("closing a link failed", "peer", p.String(), "error", err)
-	}
+	p.logClose(err)
 	p.handler.Down(p, cause)
 	p.node.detach(p)
 	close(p.gone)
+}
+
+// unmap closes a link that maps the peer's pool, and the socket beside it. The peer takes the end
+// of either to mean that its memory is no longer touched. The holds last until it has let go of ours.
+func unmap(link core.Link, meeting int, holds []core.Hold) (err error) {
+	if len(holds) == 0 {
+		err = link.Close()
+	} else {
+		err = link.(core.Mapper).Detach(func() {
+			for _, h := range holds {
+				h.Release()
+			}
+		})
+	}
+	return errors.Join(err, route{meeting: meeting}.close())
+}
+
+func (p *Peer) logClose(err error) {
+	if err != nil {
+		p.node.cfg.Logger.Warn("closing a link failed", "peer", p.String(), "error", err)
+	}
 }

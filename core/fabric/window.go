@@ -26,7 +26,8 @@ type window struct {
 	used       bool
 	closed     bool // released or revoked; the peer is told when busy is 0
 	revoked    bool
-	busy       int // transfers and pieces under way
+	busy       int // transfers and pieces under way, and holds
+	holds      int
 }
 
 // Len is the length of the memory.
@@ -71,6 +72,47 @@ func (w Window) Borrow(offset, n int) ([]byte, error) {
 	}
 	p.node.counters.borrowed.Add(int64(n))
 	return e.mapped[offset : offset+n : offset+n], nil
+}
+
+// Hold keeps the slices that Borrow returns valid, on any goroutine, until Unhold. That is so
+// even if the window is released or revoked, or the connection ends: the memory stays mapped, and
+// the peer is not told that it may reuse it. Holds are counted. Hold fails as Borrow would.
+// It is for the driver's calls alone, and every hold must end before [Node.Close].
+func (w Window) Hold() error {
+	if !w.mapped {
+		return core.Errorf(core.ErrInvalid, "cannot hold a window that is not mapped")
+	}
+	p := w.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	e, err := w.entry()
+	if err != nil {
+		return err
+	}
+	e.busy++
+	e.holds++
+	p.held++
+	return nil
+}
+
+// Unhold ends one Hold, whatever has become of the window since. It is for the driver's calls alone.
+func (w Window) Unhold() {
+	p := w.peer
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.held == 0 || p.windows[w.slot].generation != w.generation || p.windows[w.slot].holds == 0 {
+		return
+	}
+	p.windows[w.slot].holds--
+	p.held--
+	p.leaveWindow(w.slot)
+	if f := p.afterHolds; p.held == 0 && f != nil {
+		p.afterHolds = nil
+		f()
+	}
 }
 
 // Fetch starts copying a source, from offset, into dst. If it returns nil, t

@@ -168,3 +168,35 @@ func checkQuarantine(r *rig) {
 		assert.Eventually(r, func() bool { return a.memory.Counts().Holds == 0 }, r.prompt, time.Millisecond)
 	}
 }
+
+// checkHeldWindows ends a window in every way while it is held. Its memory must stay
+// mapped here, and held in its owner's pool, until the last hold ends.
+func checkHeldWindows(r *rig) {
+	gone := errors.New("the check ends it")
+	for how, finish := range map[string]func(a, b *end, g *fabric.Grant, w fabric.Window){
+		"released":             func(_, _ *end, _ *fabric.Grant, w fabric.Window) { w.Release() },
+		"revoked":              func(_, _ *end, g *fabric.Grant, _ fabric.Window) { g.Revoke() },
+		"its owner left":       func(a, _ *end, _ *fabric.Grant, _ fabric.Window) { a.peer.Leave() },
+		"its owner died":       func(a, _ *end, _ *fabric.Grant, _ fabric.Window) { a.peer.Abort(gone) },
+		"its holder left":      func(_, b *end, _ *fabric.Grant, _ fabric.Window) { b.peer.Leave() },
+		"its owner is dropped": func(_, b *end, _ *fabric.Grant, _ fabric.Window) { b.peer.Abort(gone) },
+	} {
+		a, b := r.pair()
+		mem := a.alloc(pool, 4096)
+		g, w := a.lend(b, mem, true)
+		var borrowed []byte
+		b.drive(func() {
+			borrowed, _ = w.Borrow(0, len(mem))
+			assert.NoError(r, errors.Join(w.Hold(), w.Hold()))
+		})
+		finish(a, b, g, w)
+		b.drive(w.Unhold)
+		linger(func() { r.must(a.memory.Counts().Holds == 1, "a held window's memory was let go once %s", how) })
+		r.same(fill(borrowed, 1), mem, "a held window, once "+how)
+		b.drive(func() {
+			assert.Error(r, w.Hold(), "a new hold, once %s", how)
+			w.Unhold()
+		})
+		r.until("the last hold ended, and the memory was not let go once "+how, func() bool { return a.memory.Counts().Holds == 0 })
+	}
+}

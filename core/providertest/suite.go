@@ -59,6 +59,7 @@ var checks = []check{
 	{"StoppedPeer", checkStoppedPeer, nil},
 	{"Borrow", checkBorrow, linkIs[core.Mapper]},
 	{"Quarantine", checkQuarantine, linkIs[core.Mapper]},
+	{"HeldWindows", checkHeldWindows, linkIs[core.Mapper]},
 	{"NoCopy", checkNoCopy, linkIs[core.RemoteWriter]},
 	{"SpentBudget", checkSpentBudget, linkIs[core.RemoteWriter]},
 	{"Halt", checkHalt, reachesOwnMemory},

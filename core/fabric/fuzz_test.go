@@ -1,9 +1,7 @@
 package fabric
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"io"
 	"slices"
 	"testing"
@@ -13,28 +11,22 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
+	"github.com/pinion-ps/pinion/core/fabric/internal/handshake"
 )
-
-func FuzzNote(f *testing.F) {
-	text, err := json.Marshal(note{Step: stepIntro, Providers: []string{"shm"}, Nonce: []byte{1}})
-	require.NoError(f, err)
-	f.Add(append(le.AppendUint32(nil, uint32(len(text))), text...))
-	f.Fuzz(func(t *testing.T, b []byte) {
-		r := bytes.NewReader(b)
-		if _, err := readNote(r); err == nil {
-			require.Equal(t, len(b)-4-int(le.Uint32(b)), r.Len(), "a link may take the socket over, so nothing is read ahead")
-		}
-	})
-}
 
 // A script is a link that gives its bytes a few at a time, and then ends.
 type script struct {
 	fd    int
 	bytes []byte
 	step  int
+	quiet bool // it gives nothing, and never ends
 }
 
 func (s *script) Read(p []byte) (int, error) {
+	if s.quiet {
+		return 0, nil
+	}
 	if len(s.bytes) == 0 {
 		return 0, io.EOF
 	}
@@ -58,47 +50,87 @@ func (u *user) Down(_ *Peer, err error) { u.down <- err }
 func (u *user) Message(_ *Peer, d *Delivery) {
 	for _, w := range d.Windows {
 		t, mem := &Transfer{Done: func(error) { u.transfers--; w.Release() }}, make([]byte, min(w.Len(), 16))
-		if w.start(t, mem, 0, w.Writable()) == nil {
+		start := w.Fetch
+		if w.Writable() {
+			start = w.Write
+		}
+		if start(t, mem, 0) == nil {
 			u.transfers++
 		}
 	}
 }
 
-func frame(kind frameKind, body string, fields ...uint64) []byte {
-	b := appendHead(nil, head{kind: kind, header: 8 * len(fields), body: len(body)})
+func frame(kind channel.Kind, body string, fields ...uint64) []byte {
+	if kind == channel.Data || kind == channel.Put {
+		fields = append(fields, make([]uint64, 7-len(fields))...)
+	}
+	b := le.AppendUint32([]byte{byte(kind), 0, byte(8 * len(fields)), 0}, uint32(len(body)))
 	for _, field := range fields {
 		b = le.AppendUint64(b, field)
 	}
 	return append(b, body...)
 }
 
+// play connects a peer whose link gives the bytes, and sends it the message first.
+// With a second rail, which stays quiet, the peers acknowledge each other's writes.
+func (n *testNode) play(t *testing.T, h Handler, m Message, b []byte, step, rails int) {
+	route := handshake.Route{Provider: "script", Bootstrap: -1}
+	for rail := range rails {
+		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+		require.NoError(t, err)
+		route.Links = append(route.Links, &script{fd, b, step, rail > 0})
+	}
+	p, party, err := n.newPeer(Welcome{Handler: h})
+	require.NoError(t, err)
+	session, posted := new(handshake.Session), make(chan error)
+	session.SetName(party.Name)
+	n.Run(func() { // The driver reads no link meanwhile.
+		party.Connected(session, route)
+		posted <- p.Post(m)
+	})
+	require.NoError(t, <-posted)
+}
+
+func TestFramesThatAreNotExactEndTheConnection(t *testing.T) {
+	t.Parallel()
+	n := startNode(t, Config{})
+	for name, b := range map[string][]byte{
+		"an unknown kind":  frame(0x80, ""),
+		"a field too many": frame(channel.Ping, "", 1),
+		"a field too few":  frame(channel.Release, ""),
+		"a needless body":  frame(channel.Ping, "body"),
+	} {
+		u := &user{down: make(chan error, 1)}
+		n.play(t, u, Message{}, b, 5, 1)
+		require.ErrorIs(t, <-u.down, core.ErrProtocol, name)
+	}
+}
+
 // FuzzFrames plays any bytes to a peer that has lent a source and a destination.
 // It must end, finish all that it started, and write only inside the destination.
 func FuzzFrames(f *testing.F) {
-	lend := func(flags uint32) []byte {
-		return offer{size: 4, flags: flags}.append(appendHead(nil, head{kind: frameMessage, grants: 1}))
+	const writable, pinnable = 1, 2
+	lend := func(flags byte) []byte {
+		grant := [channel.GrantSize]byte{4: flags, 8: 4}
+		return append([]byte{byte(channel.Message), 1, 0, 0, 0, 0, 0, 0}, grant[:]...)
 	}
-	f.Add(slices.Concat(frame(frameWant, "", 0, 0, 16, 0, 0), frame(frameRelease, "", 0)), uint8(255))
-	f.Add(slices.Concat(frame(framePut, "data", 1, 12), frame(frameAsk, "", 1, 0, 8), frame(frameUnkey, "")), uint8(3))
-	f.Add(frame(framePut, "too long", 1, 12), uint8(0))
-	f.Add(slices.Concat(lend(0), frame(framePing, ""), frame(frameData, "data"), frame(frameGoodbye, "")), uint8(7))
-	f.Add(slices.Concat(lend(offerWritable|offerPinnable), frame(frameRevoke, "", 0), frame(frameKey, "", 1, 2)), uint8(47))
+	f.Add(slices.Concat(frame(channel.Fetch, "", 0, 0, 16, 0, 0), frame(channel.Release, "", 0)), uint8(255))
+	f.Add(slices.Concat(frame(channel.Put, "data", 1, 12), frame(channel.KeyRequest, "", 1, 0, 8), frame(channel.KeyReturn, "")), uint8(3))
+	f.Add(frame(channel.Put, "too long", 1, 12), uint8(0))
+	f.Add(slices.Concat(lend(0), frame(channel.Ping, ""), frame(channel.Data, "data"), frame(channel.Goodbye, "")), uint8(7))
+	f.Add(slices.Concat(lend(writable|pinnable), frame(channel.Revoke, "", 0), frame(channel.Key, "", 1, 2)), uint8(47))
 
-	f.Add(slices.Concat(lend(offerWritable), frame(frameLanded, ""), frame(frameSeen, "", 88), frame(frameLanded, "")), uint8(1))
-	f.Add(slices.Concat(frame(framePut, "data", 1, 12, 9, 9, 9, 9, 9), frame(frameOptional, "news", 9), frame(frameRelease, "", 1, 9)), uint8(200))
+	f.Add(slices.Concat(lend(writable), frame(channel.PutAck, ""), frame(channel.Ack, "", 88), frame(channel.PutAck, "")), uint8(1))
+	f.Add(slices.Concat(frame(channel.Put, "data", 1, 12), frame(channel.CopyPool, "", 1, 0, 4, 0, 4096, 0)), uint8(200))
 
 	n := startNode(f, Config{})
 	f.Fuzz(func(t *testing.T, b []byte, step uint8) {
-		fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
-		require.NoError(t, err)
 		u := &user{down: make(chan error, 1)}
-		p := newPeer(n.Node, route{"script", []core.Link{&script{fd, b, 1 + int(step)}}, -1}, u, "a fuzzer")
-		p.confirms = step%2 == 1
 		memory := make([]byte, 48)
 		grants := []*Grant{{Memory: memory[:16]}, {Memory: memory[16:32], Writable: true}}
-		require.NoError(t, p.Post(Message{Grants: grants}))
-		n.attach(p)
+		n.play(t, u, Message{Grants: grants}, b, 1+int(step), 1+int(step%2))
 
+		var err error
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		select {

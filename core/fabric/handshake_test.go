@@ -12,10 +12,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric/internal/handshake"
 	"github.com/pinion-ps/pinion/core/socket"
 )
 
 func TestStrangersAreTurnedAway(t *testing.T) {
+	t.Parallel()
 	listener := startNode(t, Config{})
 	for _, c := range []struct {
 		cfg  Config
@@ -53,7 +55,8 @@ func impostor(t *testing.T, talk func(*net.TCPConn)) string {
 }
 
 func TestDiallingSomethingElse(t *testing.T) {
-	n := startNode(t, Config{PeerTimeout: 2 * time.Second})
+	t.Parallel()
+	n := startNode(t, Config{PeerTimeout: time.Second})
 	says := func(text string) func(*net.TCPConn) {
 		return func(conn *net.TCPConn) { _, _ = io.WriteString(conn, text) }
 	}
@@ -62,18 +65,14 @@ func TestDiallingSomethingElse(t *testing.T) {
 		kind error
 		text string
 	}{
-		{says("PINION\x07\x00"), core.ErrVersion, "version 7 of the protocol, and this process speaks version 1"},
+		{says("PINION\x07\x00"), core.ErrVersion, "version 7 of the protocol, and this process speaks version 2\nrun the same release"},
+		{says("PINION\x01\x02"), core.ErrVersion, "version 1 of the protocol, and this process speaks version 2"},
 		{says("HTTP/1.1 400 Bad Request\r\n\r\n"), core.ErrProtocol, "does not speak Pinion's protocol"},
-		{says("PINION\x01\x00\xff\xff\xff\xff"), core.ErrProtocol, "the limit is"},
+		{says("PINION\x02\x00\xff\xff\xff\xff"), core.ErrProtocol, "the limit is"},
 		{says(""), core.ErrPeerLost, "did not answer"},
 		{func(conn *net.TCPConn) { _ = conn.CloseWrite() }, core.ErrPeerLost, "closed the connection"},
 		{func(conn *net.TCPConn) { // A listener without the token hands the dialer's own proof back.
-			m := &meeting{conn: conn}
-			_ = m.greet(false)
-			hello, _ := m.expect(stepHello)
-			_ = m.send(hello)
-			proof, _ := m.expect(stepProof)
-			_ = m.send(proof)
+			_, _ = io.Copy(conn, conn)
 		}, core.ErrAuth, "token differs"},
 	} {
 		_, err := n.dial(impostor(t, c.talk))
@@ -92,20 +91,22 @@ func (n *testNode) say(text string) net.Conn {
 }
 
 func TestAnotherVersionIsToldOurs(t *testing.T) {
+	t.Parallel()
 	n := startNode(t, Config{})
-	answer, err := io.ReadAll(n.say("PINION\x02\x00"))
+	answer, err := io.ReadAll(n.say("PINION\x01\x00"))
 	require.NoError(t, err)
-	require.Equal(t, "PINION\x01\x00", string(answer))
-	require.Contains(t, n.log.String(), "version 2")
+	require.Equal(t, "PINION\x02\x00", string(answer))
+	require.Contains(t, n.log.String(), "it speaks version 1 of the protocol, and this process speaks version 2")
 }
 
 func TestHTTPAndSilenceDisturbNothing(t *testing.T) {
+	t.Parallel()
 	listener, dialer := startNode(t, Config{}), startNode(t, Config{})
 	before := dialer.connect(listener)
 	answer, _ := io.ReadAll(listener.say("GET / HTTP/1.1\r\nHost: x\r\n\r\n"))
 	require.Empty(t, answer)
 	oldest := listener.say("")
-	for range maxStrangers {
+	for range handshake.MaxUnauthenticated {
 		listener.say("")
 	}
 	dialer.connect(listener)
@@ -116,12 +117,13 @@ func TestHTTPAndSilenceDisturbNothing(t *testing.T) {
 }
 
 func TestAPortInUse(t *testing.T) {
+	t.Parallel()
 	n := startNode(t, Config{})
 	_, err := n.Listen(t.Context(), n.addr, func(Caller) (Welcome, error) { return Welcome{}, nil })
 	require.ErrorContains(t, err, "listen on "+n.addr+": the port is already in use")
 }
 
-// A fake is a provider that works over the meeting's socket, or fails as it is told.
+// A fake is a provider that works over the bootstrap connection, or fails as it is told.
 type fake struct {
 	name          string
 	open, connect error
@@ -156,6 +158,7 @@ func (garbling) Write(parts [][]byte) (int, error) { return len(parts[0]), nil }
 func (garbling) Close() error                      { return nil }
 
 func TestTheFirstProviderThatPassesItsTrialIsKept(t *testing.T) {
+	t.Parallel()
 	dialer := startNode(t, Config{Providers: []core.Provider{
 		fake{name: "only here"}, fake{name: "absent"}, fake{name: "broken"}, fake{name: "garbling"}, fake{name: "good"}, fake{name: "worse"},
 	}})
@@ -175,6 +178,7 @@ func TestTheFirstProviderThatPassesItsTrialIsKept(t *testing.T) {
 }
 
 func TestNoProviderWorks(t *testing.T) {
+	t.Parallel()
 	with := func(p core.Provider) *testNode { return startNode(t, Config{Providers: []core.Provider{p}}) }
 	_, err := with(fake{name: "a"}).dial(with(fake{name: "b"}).addr)
 	require.ErrorIs(t, err, core.ErrUnavailable)

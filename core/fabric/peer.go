@@ -2,269 +2,228 @@ package fabric
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"io"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
+	"github.com/pinion-ps/pinion/core/fabric/internal/handshake"
+	"github.com/pinion-ps/pinion/core/fabric/internal/transfer"
 )
+
+// A Message is what a peer is sent. Header and Payload are host memory, are
+// copied, and stay the caller's. Each grant is in use until it ends.
+type Message struct {
+	Header  []byte
+	Payload []byte
+	Grants  []*Grant
+}
+
+// A Delivery is a [Message] as it arrives. Its slices are a private copy, which
+// the sender cannot change.
+type Delivery struct {
+	Header  []byte
+	Payload []byte
+	Windows []Window // one for each grant, in order
+}
+
+// A Handler receives what one peer sends. The driver calls it.
+type Handler interface {
+	// Message handles one message. d and its slices are valid until it returns.
+	// The handler owns the windows, and must release each, now or later.
+	Message(p *Peer, d *Delivery)
+
+	// Down is the last call. The error matches [core.ErrPeerLeft] if the peer
+	// closed in good order, [core.ErrClosed] if this side did, and otherwise
+	// [core.ErrPeerLost].
+	Down(p *Peer, err error)
+}
 
 // A Peer is one connection. Its methods are safe for concurrent use.
 type Peer struct {
-	node          *Node
-	handler       Handler
-	name          atomic.Pointer[string]
-	way           atomic.Pointer[way]
-	identity      string
-	info          []byte
-	local, remote netip.AddrPort
-	control       bool // it carries no tensors
-
-	// What a move needs of the first handshake.
-	dialed    bool
-	secret    []byte
-	providers []string // that both sides allow, best first
-
-	busy atomic.Bool // the driver should call work
-	gone chan struct{}
-
-	// These belong to the driver.
-	hungUp   bool
-	answered bool // a ping on the meeting's socket, since the last tick
-	ended    bool
-
-	// The driver changes these with mu held, and so may read them without.
-	rails    []*rail
-	first    rail
-	mapper   core.Mapper // the first rail's link, or nil
-	meeting  int         // the socket on which the peers met, or -1
-	movable  bool        // a failed link can be replaced
-	confirms bool        // puts are answered by frameLanded
-
-	mu         sync.Mutex
-	err        error // set once; nothing is sent after it
-	broken     bool  // the driver is to close the links for good
-	stalled    bool  // the links take nothing: the peer is broken, or moves
-	letGo      bool  // the peer is known to have stopped touching our memory
-	grants     grantTable
-	windows    []window
-	held       int    // the holds on all windows
-	afterHolds func() // what tells the peer that its memory is no longer touched
-	transfers
-	replay replay
-
-	unshared  bool // the two processes cannot reach each other's GPUs
-	uncopied  bool // the peer cannot map this process's pool
-	shareBody []byte
-
-	move move
+	conn      channel.Conn
+	transfers transfer.Engine
+	node      *Node
+	handler   Handler
+	route     atomic.Pointer[route]
+	delivery  Delivery // belongs to the driver
 }
 
-func newPeer(n *Node, over route, handler Handler, name string) *Peer {
-	p := &Peer{node: n, handler: handler, gone: make(chan struct{})}
-	p.SetName(name)
-	p.setRails(over)
-	return p
+// A route is what callers may know of the links in use.
+type route struct {
+	provider           string
+	rails, inlineLimit int
+}
+
+func (p *Peer) connected(s *handshake.Session, r handshake.Route) {
+	n := p.node
+	p.transfers.Init(&n.transfers, &p.conn)
+	p.conn.Init(n.conns, s, r, (*receiver)(p), &p.transfers)
+	n.mu.Lock()
+	n.peers[p] = struct{}{}
+	n.mu.Unlock()
+	n.conns.Add(&p.conn)
 }
 
 // SetName sets what errors call this peer, such as "server 1".
-func (p *Peer) SetName(name string) { p.name.Store(&name) }
+func (p *Peer) SetName(name string) { p.conn.Session.SetName(name) }
 
 // String gives the peer's name and address.
-func (p *Peer) String() string { return fmt.Sprintf("%s at %v", *p.name.Load(), p.remote) }
-
-// Provider names the provider in use. It is "tcp" for peers that kept the
-// connection on which they met. It may change when a link fails.
-func (p *Peer) Provider() string { return p.way.Load().provider }
-
-// Rails is how many links large transfers are spread over.
-func (p *Peer) Rails() int { return p.way.Load().rails }
+func (p *Peer) String() string { return p.conn.Session.String() }
 
 // Identity is the peer's [Node.Identity].
-func (p *Peer) Identity() string { return p.identity }
+func (p *Peer) Identity() string { return p.conn.Session.Identity }
 
 // Info is what the peer said of itself in the handshake.
-func (p *Peer) Info() []byte { return p.info }
+func (p *Peer) Info() []byte { return p.conn.Session.Info }
 
-// Addrs gives the two ends of the connection on which the peers met.
-func (p *Peer) Addrs() (local, remote netip.AddrPort) { return p.local, p.remote }
+// Addrs gives the two ends of the bootstrap connection.
+func (p *Peer) Addrs() (local, remote netip.AddrPort) {
+	return p.conn.Session.Local, p.conn.Session.Remote
+}
+
+// Provider names the provider in use. It is "tcp" for peers whose link is their
+// bootstrap connection. It may change in a failover.
+func (p *Peer) Provider() string { return p.route.Load().provider }
+
+// Rails is how many links large transfers are spread over.
+func (p *Peer) Rails() int { return p.route.Load().rails }
 
 // InlineLimit is the size up to which a payload arrives sooner inside a message
 // than under a grant. It trades copies against a round trip.
-func (p *Peer) InlineLimit() int { return p.way.Load().inline }
+func (p *Peer) InlineLimit() int { return p.route.Load().inlineLimit }
 
 // Err says why the connection ended, or is nil.
 func (p *Peer) Err() error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.err
+	p.conn.Lock()
+	defer p.conn.Unlock()
+	return p.conn.Err()
+}
+
+// Post queues a message and never waits, so the driver's calls may use it. It goes
+// out with the next Flush, or when the driver next gets to it. That lets many
+// small messages share one write. The caller bounds what it posts.
+func (p *Peer) Post(m Message) error {
+	p.conn.Lock()
+	err := p.enqueue(&m)
+	if err == nil {
+		p.conn.First.Post()
+	}
+	p.conn.Unlock()
+	return err
+}
+
+// Send sends a message now, first waiting while the peer's backlog is full.
+// If it returns an error, the message was not sent.
+func (p *Peer) Send(ctx context.Context, m Message) (err error) {
+	p.conn.Lock()
+	if p.conn.Full() {
+		err = p.conn.WaitForRoom(ctx)
+	}
+	if err == nil {
+		err = p.enqueue(&m)
+	}
+	if err == nil {
+		p.conn.Push()
+	}
+	p.conn.Unlock()
+	return err
+}
+
+func (p *Peer) enqueue(m *Message) (err error) {
+	if err = p.conn.Err(); err != nil {
+		return err
+	}
+	if size := len(m.Header) + len(m.Payload); size > MaxMessage || len(m.Grants) > MaxMessageGrants {
+		return core.Errorf(core.ErrLimit, "a message to %s has %d bytes and %d grants, and the limits are %d and %d",
+			p, size, len(m.Grants), MaxMessage, MaxMessageGrants).Fix("send a large payload under a grant")
+	}
+	var grants []byte
+	if len(m.Grants) > 0 {
+		if grants, err = p.transfers.Lend(m.Grants); err != nil {
+			return err
+		}
+	}
+	p.conn.Enqueue(grants, m.Header, m.Payload)
+	return nil
+}
+
+// Flush sends what was posted, and waits while the peer's backlog is full.
+func (p *Peer) Flush(ctx context.Context) error {
+	p.conn.Lock()
+	defer p.conn.Unlock()
+	p.conn.Push()
+	return p.conn.WaitForRoom(ctx)
+}
+
+// Push is Flush that never waits.
+func (p *Peer) Push() {
+	p.conn.Lock()
+	defer p.conn.Unlock()
+	p.conn.Push()
 }
 
 // Leave starts to close the connection in good order, and does not wait. Messages
 // already sent are delivered. Grants and transfers fail.
 func (p *Peer) Leave() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.err == nil {
-		// The peer answers by closing the link.
-		if p.held == 0 {
-			p.first.queue(frameGoodbye)
-		} else {
-			p.afterHolds = func() {
-				p.first.outbox.bytes = appendHead(p.first.outbox.bytes, head{kind: frameGoodbye})
-				p.attend()
-			}
-		}
-		p.err = core.Errorf(core.ErrClosed, "the connection to %s was closed", p)
-	}
+	p.conn.Lock()
+	defer p.conn.Unlock()
+	p.conn.Leave()
 }
 
 // Close is Leave, and then waits until the handler's Down has returned. When ctx
 // ends it stops waiting for the peer. The driver's calls must use Leave instead.
 func (p *Peer) Close(ctx context.Context) {
 	p.Leave()
-	p.node.driver.rouse()
+	p.node.loop.Wake()
 	select {
-	case <-p.gone:
+	case <-p.conn.Gone():
 	case <-ctx.Done():
 		p.Abort(context.Cause(ctx))
-		p.node.driver.rouse()
-		<-p.gone
+		p.node.loop.Wake()
+		<-p.conn.Gone()
 	}
 }
 
 // Abort drops the connection at once, for the given reason.
 func (p *Peer) Abort(reason error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.lose(reason)
+	p.conn.Lock()
+	defer p.conn.Unlock()
+	p.conn.Abort(reason)
 }
 
-// lose fails the peer for a fault of the link or of the protocol. mu is held.
-func (p *Peer) lose(cause error) {
-	if hungUp(cause) && !errors.Is(cause, core.ErrUnavailable) {
-		p.letGo = true
-		p.fail(core.Errorf(core.ErrPeerLost, "lost %s: its connection ended without a goodbye", p).
-			Fix("its process was killed, crashed, or gave this one up for dead: see its log"))
-		return
-	}
-	p.fail(core.Errorf(core.ErrPeerLost, "lost %s (%s): %w", p, p.Provider(), cause))
-}
+// A receiver is a peer as its connection sees it. It implements [channel.Receiver].
+type receiver Peer
 
-func hungUp(err error) bool {
-	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE)
-}
-
-// fail keeps the first error, and has the driver close the link. mu is held.
-func (p *Peer) fail(err error) {
-	if p.err == nil {
-		p.err = err
-	}
-	p.broken, p.stalled = true, true
-	p.attend()
-}
-
-func (p *Peer) attend() {
-	if !p.busy.Load() {
-		p.busy.Store(true)
-	}
-	p.node.driver.attend()
-}
-
-// work sends, starts and finishes whatever it can, and reports whether that was anything.
-func (p *Peer) work() bool {
-	if p.hungUp {
-		// The peer's last words may still be on the link.
-		if p.Err() == nil && p.first.link != nil && p.first.receive() {
-			return true
+func (r *receiver) Message(grants, header, payload []byte) (err error) {
+	d := &r.delivery
+	d.Header, d.Payload, d.Windows = header, payload, d.Windows[:0]
+	if len(grants) > 0 {
+		if d.Windows, err = r.transfers.OpenWindows(d.Windows, grants); err != nil {
+			return err
 		}
-		p.Abort(io.EOF)
 	}
-	p.mu.Lock()
-	if p.broken {
-		p.mu.Unlock()
-		p.end()
-		return true
-	}
-	var worked bool
-	if p.stalled {
-		worked = p.advanceMove()
-	} else {
-		worked = p.pump()
-	}
-	worked = p.report() || worked
-	if !p.broken && (p.move.cancel != nil && p.move.found == nil || !p.stalled && p.idle()) {
-		p.busy.Store(false)
-	}
-	worked = worked || p.broken || p.stalled && p.move.cancel == nil
-	p.mu.Unlock()
-	return worked
+	r.handler.Message((*Peer)(r), d)
+	return nil
 }
 
-// end closes the links and fails all that waits on them.
-func (p *Peer) end() {
-	p.ended = true
-	p.node.driver.remove(p)
-
-	p.mu.Lock()
-	holds, link, meeting := p.takeMappedHolds(), p.first.link, p.meeting
-	if p.mapper != nil {
-		p.first.link, p.meeting = nil, -1
-		p.afterHolds = func() { p.logClose(unmap(link, meeting, holds)) }
+func (r *receiver) Routed(provider string) {
+	limit := MaxEagerLimit
+	switch {
+	case r.node.eagerLimit > 0:
+		limit = r.node.eagerLimit
+	case r.conn.Mapper != nil:
+		limit = 2 << 10
+	case r.conn.First.Writer != nil:
+		limit = 8 << 10
 	}
-	err := p.closeRails()
-	if p.mapper != nil && p.held == 0 {
-		p.afterHolds()
-	}
-	if p.move.cancel != nil {
-		p.move.cancel()
-	}
-	if p.move.found != nil {
-		err = errors.Join(err, p.move.found.close())
-	}
-	// Only now is a device sure to have stopped, so only now may memory be reused.
-	p.dropTransfers()
-	p.dropGrants()
-	p.replay = replay{}
-	if p.held == 0 {
-		p.windows = nil
-	}
-	p.first.outbox.wake()
-	p.report()
-	cause := p.err
-	p.mu.Unlock()
-
-	if p.meeting >= 0 {
-		err = errors.Join(err, closeSocket(p.meeting))
-	}
-	p.logClose(err)
-	p.handler.Down(p, cause)
-	p.node.detach(p)
-	close(p.gone)
+	r.route.Store(&route{provider, len(r.conn.Rails), limit})
 }
 
-// unmap closes a link that maps the peer's pool, and the socket beside it. The peer takes the end
-// of either to mean that its memory is no longer touched. The holds last until it has let go of ours.
-func unmap(link core.Link, meeting int, holds []core.Hold) (err error) {
-	if len(holds) == 0 {
-		err = link.Close()
-	} else {
-		err = link.(core.Mapper).Detach(func() {
-			for _, h := range holds {
-				h.Release()
-			}
-		})
-	}
-	return errors.Join(err, route{meeting: meeting}.close())
-}
-
-func (p *Peer) logClose(err error) {
-	if err != nil {
-		p.node.cfg.Logger.Warn("closing a link failed", "peer", p.String(), "error", err)
-	}
+func (r *receiver) Down(err error) {
+	p, n := (*Peer)(r), r.node
+	p.handler.Down(p, err)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.peers, p)
 }

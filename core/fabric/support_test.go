@@ -3,6 +3,7 @@ package fabric
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"log/slog"
 	"sync"
 	"testing"
@@ -19,18 +20,21 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+var le = binary.LittleEndian
+
 type testNode struct {
 	*Node
-	t    testing.TB
-	addr string
-	log  lockedBuffer
+	t      testing.TB
+	addr   string
+	memory *testmem.Allocator
+	log    lockedBuffer
 }
 
 // startNode returns a node that listens, and sends every message back.
 func startNode(t testing.TB, cfg Config) *testNode {
 	memory, err := testmem.New(16 << 20)
 	require.NoError(t, err)
-	n := &testNode{t: t}
+	n := &testNode{t: t, memory: memory}
 	cfg.Allocator, cfg.Logger = memory, slog.New(slog.NewTextHandler(&n.log, nil))
 	if cfg.Token == "" {
 		cfg.Token = "test"

@@ -31,7 +31,7 @@ func certified(t *testing.T, ip string) *TLS {
 	require.NoError(t, err)
 	authorities := x509.NewCertPool()
 	authorities.AddCert(own)
-	return &TLS{&tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}, authorities}
+	return &TLS{Certificate: &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: private}, Authorities: authorities}
 }
 
 // between stands in the middle of one connection, and passes on what comes out of open.
@@ -59,6 +59,7 @@ func between(t *testing.T, target string, open func(near, far net.Conn) (net.Con
 }
 
 func TestTLSHidesWhatIsSent(t *testing.T) {
+	t.Parallel()
 	for name, encryption := range map[string]*TLS{"off": nil, "by the token": {}, "with certificates": certified(t, "127.0.0.1")} {
 		t.Run(name, func(t *testing.T) {
 			a, b := startNode(t, Config{Job: "telltale", TLS: encryption}), startNode(t, Config{Job: "telltale", TLS: encryption})
@@ -77,17 +78,20 @@ func TestTLSHidesWhatIsSent(t *testing.T) {
 }
 
 func TestTLSRefusesWhoeverStandsBetween(t *testing.T) {
+	t.Parallel()
 	a, b := startNode(t, Config{TLS: &TLS{}}), startNode(t, Config{TLS: &TLS{}})
+	config := &tls.Config{Certificates: []tls.Certificate{*certified(t, "127.0.0.1").Certificate}, InsecureSkipVerify: true}
 	addr, _ := between(t, b.addr, func(near, far net.Conn) (net.Conn, net.Conn) {
 		_, _ = io.CopyN(far, near, 8)
 		_, _ = io.CopyN(near, far, 8)
-		return tls.Server(near, a.tunnels.config), tls.Client(far, a.tunnels.config)
+		return tls.Server(near, config), tls.Client(far, config)
 	})
 	_, err := a.dial(addr)
 	require.ErrorIs(t, err, core.ErrAuth)
 }
 
 func TestTLSSaysWhatDiffers(t *testing.T) {
+	t.Parallel()
 	good, elsewhere := certified(t, "127.0.0.1"), certified(t, "10.0.0.1")
 	for text, sides := range map[string][2]*TLS{
 		"only one of the two processes runs with --tls": {nil, good},
@@ -98,7 +102,7 @@ func TestTLSSaysWhatDiffers(t *testing.T) {
 		require.ErrorIs(t, err, core.ErrAuth)
 		assert.ErrorContains(t, err, text)
 	}
-	stranger := &TLS{certified(t, "127.0.0.1").Certificate, good.Authorities}
+	stranger := &TLS{Certificate: certified(t, "127.0.0.1").Certificate, Authorities: good.Authorities}
 	_, err := startNode(t, Config{TLS: stranger}).dial(startNode(t, Config{TLS: good}).addr)
 	require.Error(t, err)
 }

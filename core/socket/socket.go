@@ -1,4 +1,4 @@
-// Package socket makes a link of a connected stream socket, and chooses TCP's congestion control.
+// Package socket makes a link of a connected stream socket.
 package socket
 
 import (
@@ -33,6 +33,15 @@ func Duplicate(conn syscall.Conn) (fd int, err error) {
 	}
 	controlErr := raw.Control(func(s uintptr) { fd, err = unix.FcntlInt(s, unix.F_DUPFD_CLOEXEC, 0) })
 	return fd, errors.Join(err, controlErr)
+}
+
+// SetTrafficClass sets that byte of the IP header for a socket, unless class is 0.
+func SetTrafficClass(fd int, class uint8) {
+	if class != 0 {
+		// A socket may be of either family, whatever its addresses, and one of these fits it.
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, int(class))
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class))
+	}
 }
 
 func (l *link) Fd() int { return l.fd }

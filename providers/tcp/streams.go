@@ -19,10 +19,10 @@ import (
 // Some networks limit each flow. If both peers ask for several streams, the listener opens
 // a port for as long as it takes the dialer to make the others.
 
-// patience is how long they have. After it the peers make do with one.
-const patience = 2 * time.Second
+// streamsTimeout is how long that may take. After it the peers make do with one stream.
+const streamsTimeout = 2 * time.Second
 
-// A hello is the first exchange, in JSON. Unknown fields are ignored.
+// A hello is the first exchange, in JSON.
 type hello struct {
 	Streams int    `json:"streams"`
 	Port    uint16 `json:"port,omitempty"`
@@ -47,8 +47,7 @@ func (e *endpoint) moreStreams(ctx context.Context, m core.Meeting) (rails []cor
 	ours, theirs := hello{Streams: e.streams}, hello{}
 	var listener net.Listener
 	if e.streams > 1 && !m.Dialed() {
-		config := net.ListenConfig{Control: socket.Prepare}
-		if listener, err = config.Listen(ctx, "tcp", netip.AddrPortFrom(local.Addr(), 0).String()); err != nil {
+		if listener, err = new(net.ListenConfig).Listen(ctx, "tcp", netip.AddrPortFrom(local.Addr(), 0).String()); err != nil {
 			e.warn(err)
 			ours.Streams = 1
 		} else {
@@ -68,7 +67,7 @@ func (e *endpoint) moreStreams(ctx context.Context, m core.Meeting) (rails []cor
 	if count < 1 {
 		return nil, nil
 	}
-	within, cancel := context.WithTimeout(ctx, patience)
+	within, cancel := context.WithTimeout(ctx, streamsTimeout)
 	defer cancel()
 	var failure error
 	for failure == nil && len(rails) < count {
@@ -112,7 +111,7 @@ func proof(m core.Meeting, stream int) []byte {
 }
 
 func dial(ctx context.Context, to netip.AddrPort, proof []byte) (fd int, err error) {
-	conn, err := (&net.Dialer{Control: socket.Prepare}).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
 	if err != nil {
 		return -1, err
 	}
@@ -120,11 +119,10 @@ func dial(ctx context.Context, to netip.AddrPort, proof []byte) (fd int, err err
 	if _, err = conn.Write(proof); err != nil {
 		return -1, err
 	}
-	socket.Settle(conn)
 	return socket.Duplicate(conn)
 }
 
-// accept passes over strangers.
+// accept ignores connections that do not bring the proof.
 func accept(ctx context.Context, listener *net.TCPListener, proof []byte) (fd int, err error) {
 	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
 	for {
@@ -137,7 +135,6 @@ func accept(ctx context.Context, listener *net.TCPListener, proof []byte) (fd in
 		_, _ = io.ReadFull(conn, got)
 		known := stop() && hmac.Equal(got, proof)
 		if known {
-			socket.Settle(conn)
 			fd, err = socket.Duplicate(conn)
 		}
 		if _ = conn.Close(); known {

@@ -1,6 +1,6 @@
 // Package tcp is the provider that works everywhere.
 //
-// It keeps the connection on which the peers met, so with one stream it needs no further port.
+// It takes over the bootstrap connection, so with one stream it needs no further port.
 // That also makes it the last provider that a pair can try.
 package tcp
 
@@ -8,8 +8,6 @@ import (
 	"context"
 	"log/slog"
 	"sync"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/socket"
@@ -23,13 +21,14 @@ type provider struct{}
 func (provider) Name() string { return "tcp" }
 
 func (provider) Open(env core.Env) (core.Endpoint, error) {
-	return &endpoint{trafficClass: int(env.TrafficClass), streams: max(env.Streams, 1), logger: env.Logger}, nil
+	return &endpoint{trafficClass: env.TrafficClass, streams: max(env.Streams, 1), logger: env.Logger}, nil
 }
 
 type endpoint struct {
-	trafficClass, streams int
-	logger                *slog.Logger
-	warned                sync.Once
+	trafficClass uint8
+	streams      int
+	logger       *slog.Logger
+	warned       sync.Once
 }
 
 func (*endpoint) Close() error { return nil }
@@ -52,10 +51,6 @@ func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, erro
 }
 
 func (e *endpoint) link(fd int) core.Link {
-	if e.trafficClass != 0 {
-		// A socket may be of either family, whatever its addresses, and one of these fits it.
-		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, e.trafficClass)
-		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, e.trafficClass)
-	}
+	socket.SetTrafficClass(fd, e.trafficClass)
 	return socket.NewLink(fd)
 }

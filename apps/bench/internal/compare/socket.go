@@ -17,7 +17,7 @@ var bareSocket = peer{
 		if w.Test == PushPull || w.Provider != "tcp" {
 			return nil, nil
 		}
-		return []entry{{"loopback, Reno", func(ctx context.Context, count int) (f figure, err error) {
+		return []entry{{"loopback", func(ctx context.Context, count int) (f figure, err error) {
 			ends, err := socketPair(ctx)
 			if err != nil {
 				return f, err
@@ -67,7 +67,7 @@ func move(l core.Link, mem []byte, over *atomic.Bool, out bool) (err error) {
 }
 
 func socketPair(ctx context.Context) (ends [2]core.Link, err error) {
-	l, err := (&net.ListenConfig{Control: socket.Prepare}).Listen(ctx, "tcp", loopback+":0")
+	l, err := new(net.ListenConfig).Listen(ctx, "tcp", loopback+":0")
 	if err != nil {
 		return ends, err
 	}
@@ -78,11 +78,10 @@ func socketPair(ctx context.Context) (ends [2]core.Link, err error) {
 		}
 		defer conn.Close()
 		tcp, _ := conn.(*net.TCPConn)
-		socket.Settle(tcp)
 		fd, err := socket.Duplicate(tcp)
 		return socket.NewLink(fd), err
 	}
-	if ends[0], err = take((&net.Dialer{Control: socket.Prepare}).DialContext(ctx, "tcp", l.Addr().String())); err != nil {
+	if ends[0], err = take(new(net.Dialer).DialContext(ctx, "tcp", l.Addr().String())); err != nil {
 		return ends, err
 	}
 	if ends[1], err = take(l.Accept()); err != nil {

@@ -1,0 +1,168 @@
+// Package progress has the polling loop of a node, and the goroutines that wait on it.
+//
+// One goroutine at a time owns the loop, and is called the driver. It makes passes. A pass reads
+// every link, runs the functions that were posted, and writes every link. No pass ever blocks.
+//
+// Follow a goroutine that has sent a request, and calls [Loop.Wait] with the [Signal] that the
+// reply will fire. It takes the loop and makes passes itself, so the reply is handled on its own
+// thread and nobody has to be woken. It polls until the signal fires or the spin time is over. In
+// the second case it gives up the loop and parks on a channel.
+//
+// The loop's background goroutine drives when no waiter does. It polls for the spin time as well,
+// then arms the links and sleeps in epoll. When a waiter wants the loop, it steps aside and stands
+// by on a timer, which the waiter keeps postponing for as long as it drives.
+package progress
+
+import (
+	"errors"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+)
+
+// ErrClosed is the error of whatever needs a node that has been closed.
+var ErrClosed = core.Errorf(core.ErrClosed, "the node is closed")
+
+// Links is what a loop makes progress on. Only the driver calls it.
+type Links interface {
+	// Receive reads every link, and reports whether anything arrived.
+	// If eventsDue is true, it first handles [Poller.Ready].
+	Receive(eventsDue bool) bool
+
+	// Send does the work that was queued, and reports whether there was any.
+	Send() bool
+
+	// Arm has every link signal its descriptor at its next event.
+	Arm()
+
+	// Tick is called once in each interval.
+	Tick()
+}
+
+// A Loop makes progress on the links of one node.
+type Loop struct {
+	// Poller has the descriptors that end the loop's sleep. It is for the driver.
+	Poller *Poller
+
+	links     Links
+	alarm     *alarm // ends the background goroutine's standby
+	oneThread bool
+	spinTime  time.Duration
+
+	owner      atomic.Uint64 // grows by one when the loop is taken or given up, so it is odd while someone drives
+	background atomic.Bool   // the driver is the background goroutine
+	wanted     atomic.Bool   // a waiter asks that goroutine to step aside
+	asleep     atomic.Bool   // that goroutine sleeps on the poller
+	parked     atomic.Int32  // waiters that need someone else to drive
+	attention  atomic.Bool   // work was queued since the last pass began
+	stopping   atomic.Bool
+	prompted   atomic.Int64 // the time of a Prompt that no Wait has followed yet, or 0
+	slowCaller atomic.Bool  // the last Wait came long after its Prompt
+	kick       chan struct{}
+	stopped    chan struct{}
+
+	mu     sync.Mutex
+	tasks  []func()
+	ticker *time.Timer
+
+	// The rest belongs to the driver.
+	running    []func()
+	passes     uint32
+	heavy      bool // the last pass took long, so the clock is worth reading
+	contended  bool // the last yield ran another process
+	eventsDue  bool
+	lastEvents time.Duration
+	lastAlarm  time.Duration // when a waiter last postponed the alarm
+}
+
+// Start starts the background goroutine, which runs until Stop.
+func (l *Loop) Start(links Links, interval, spinTime time.Duration) (err error) {
+	if l.Poller, err = newPoller(); err != nil {
+		return err
+	}
+	if l.alarm, err = newAlarm(); err != nil {
+		return errors.Join(err, l.Poller.close())
+	}
+	l.links, l.oneThread, l.spinTime = links, runtime.GOMAXPROCS(0) == 1, spinTime
+	l.kick, l.stopped = make(chan struct{}, 1), make(chan struct{})
+	// The next tick is scheduled only when this one has run. So the time during which
+	// this process was stopped or busy does not count as its peers' silence.
+	tick := func() {
+		links.Tick()
+		l.ticker.Reset(interval)
+	}
+	l.mu.Lock()
+	l.ticker = time.AfterFunc(interval, func() { l.Post(tick) })
+	l.mu.Unlock()
+	go l.run()
+	return nil
+}
+
+// Stop returns when nobody drives any longer. Parked waiters get [ErrClosed].
+func (l *Loop) Stop() error {
+	l.stopping.Store(true)
+	l.Wake()
+	<-l.stopped
+	// The loop is never given up again, so that no late waiter touches the poller.
+	for !l.acquire() {
+		runtime.Gosched()
+	}
+	l.ticker.Stop()
+	return errors.Join(l.alarm.close(), l.Poller.close())
+}
+
+// Post has the driver call f, after the functions that were posted before it. After Stop it does nothing.
+func (l *Loop) Post(f func()) {
+	if l.stopping.Load() {
+		return
+	}
+	l.mu.Lock()
+	l.tasks = append(l.tasks, f)
+	l.mu.Unlock()
+	l.Schedule()
+}
+
+// Schedule makes sure that another pass follows, at the latest when the standby time is over.
+func (l *Loop) Schedule() {
+	if !l.attention.Load() {
+		l.attention.Store(true)
+	}
+	l.endSleep()
+}
+
+// MarkHeavy is how the driver says that this pass has copied much, so that the loop looks at the clock after it.
+func (l *Loop) MarkHeavy() { l.heavy = true }
+
+// pass does what can be done without waiting, and reports whether that was anything.
+func (l *Loop) pass() bool {
+	eventsDue := l.eventsDue
+	l.eventsDue = false
+	worked := l.links.Receive(eventsDue)
+	if l.attention.Load() {
+		l.attention.Store(false)
+		worked = l.runTasks() || worked
+	}
+	return l.links.Send() || worked
+}
+
+func (l *Loop) runTasks() bool {
+	l.mu.Lock()
+	l.running, l.tasks = l.tasks, l.running[:0]
+	l.mu.Unlock()
+	for i, f := range l.running {
+		l.running[i] = nil
+		f()
+	}
+	l.heavy = l.heavy || len(l.running) > 0
+	return len(l.running) > 0
+}
+
+// arm prepares every link for sleep, and reports whether work turned up meanwhile.
+func (l *Loop) arm() bool {
+	l.links.Arm()
+	l.eventsDue = true
+	return l.pass()
+}

@@ -1,0 +1,256 @@
+package transfer
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
+	"github.com/pinion-ps/pinion/core/fabric/internal/progress"
+)
+
+// maxGrants limits the grants that are open to one peer.
+const maxGrants = 1 << 18
+
+// A Grant lends memory to a peer, from when its message is sent until the peer
+// releases its window, the grant is revoked, or the connection ends. Until then
+// the caller must not change the memory, nor read it if it is writable.
+// A grant that has ended can be sent again.
+type Grant struct {
+	// Memory is the pool's or the caller's own, on the host or on a GPU; the fabric finds out which.
+	Memory []byte
+
+	// Writable makes it a destination for the peer. Otherwise it is a source.
+	Writable bool
+
+	engine      *Engine
+	slot        uint32
+	open        atomic.Bool
+	err         error
+	quarantined bool
+	signal      progress.Signal
+}
+
+// Wait returns when the grant has ended: with nil if the peer released it.
+// If ctx ends first, it revokes the grant. The error then also matches
+// [core.ErrQuarantined] if Revoke would have returned true.
+func (g *Grant) Wait(ctx context.Context) error {
+	var err error
+	for err == nil && g.open.Load() {
+		err = g.engine.node.Loop.Wait(ctx, &g.signal)
+	}
+	if err != nil {
+		g.revoke(err)
+	}
+	if g.quarantined {
+		return errors.Join(g.err, core.ErrQuarantined)
+	}
+	return g.err
+}
+
+// Revoke ends the grant now, if it has not ended. The caller's own memory is then
+// out of the peer's reach. Pool memory may not be, and the result is then true:
+// its contents are not to be trusted, and once freed it is not reused until the
+// peer acknowledges or exits. A source on a GPU may still be read by a peer on the
+// same host, until that peer sees the revocation.
+func (g *Grant) Revoke() (quarantined bool) {
+	g.revoke(errRevokedHere)
+	return g.quarantined
+}
+
+var errRevokedHere = core.Errorf(core.ErrRevoked, "the grant was revoked")
+
+func (g *Grant) revoke(why error) {
+	if !g.open.Load() {
+		return
+	}
+	e := g.engine
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	if g.open.Load() {
+		entry := &e.grants[g.slot]
+		if entry.exposed && !pooled(entry.hold) {
+			e.conn.Halt()
+			entry.exposed = false
+		}
+		g.quarantined = entry.exposed
+		e.withdraw(g.slot, why)
+		e.conn.First.Queue(channel.Revoke, uint64(g.slot))
+	}
+}
+
+// A grant is the table entry behind a Grant. After a revocation it stays until the peer answers.
+type grant struct {
+	user     *Grant // nil once revoked
+	mem      []byte // nil once revoked
+	gpu      core.GPU
+	size     uint64
+	used     bool
+	writable bool
+	exposed  bool // the peer can reach it without this process
+	pin           // the hold on pool memory, and a lease if the descriptor has a key
+}
+
+// A descriptor is a grant as it crosses the link.
+type descriptor struct {
+	slot  uint32
+	flags uint32
+	size  uint64
+	where [3]uint64 // a core.Place if it is mapped; the address, key and epoch if it is keyed
+}
+
+const (
+	flagWritable = 1 << iota
+	flagPinnable // pool or GPU memory, so worth asking a key for
+	flagMapped
+	flagKeyed
+	flagGPU
+)
+
+var le = binary.LittleEndian
+
+func (d descriptor) append(b []byte) []byte {
+	b = le.AppendUint64(b, uint64(d.slot)|uint64(d.flags)<<32)
+	b = le.AppendUint64(b, d.size)
+	for _, w := range d.where {
+		b = le.AppendUint64(b, w)
+	}
+	return b
+}
+
+func parseDescriptor(b []byte) descriptor {
+	return descriptor{
+		slot: le.Uint32(b), flags: le.Uint32(b[4:]), size: le.Uint64(b[8:]),
+		where: [3]uint64{le.Uint64(b[16:]), le.Uint64(b[24:]), le.Uint64(b[32:])},
+	}
+}
+
+// Lend opens all of a message's grants or none. It returns their descriptors, which are valid until the lock is dropped.
+func (e *Engine) Lend(grants []*Grant) ([]byte, error) {
+	e.scratch = e.scratch[:0]
+	for i, g := range grants {
+		d, err := e.openGrant(g)
+		if err != nil {
+			for _, opened := range grants[:i] {
+				e.endGrant(opened.slot, err)
+			}
+			return nil, err
+		}
+		e.scratch = d.append(e.scratch)
+	}
+	return e.scratch, nil
+}
+
+func (e *Engine) openGrant(g *Grant) (descriptor, error) {
+	c := e.conn
+	if g == nil || g.open.Load() {
+		return descriptor{}, core.Errorf(core.ErrInvalid, "a grant to %s is nil or still in use", c.Session)
+	}
+	if len(e.freeSlots) == 0 && len(e.grants) == maxGrants {
+		return descriptor{}, core.Errorf(core.ErrLimit, "%d grants are open to %s, which is the limit", maxGrants, c.Session).
+			Fix("wait for earlier ones first")
+	}
+	hold, err := e.node.Allocator.Hold(g.Memory)
+	if err != nil {
+		return descriptor{}, fmt.Errorf("lend %d bytes to %s: %w", len(g.Memory), c.Session, err)
+	}
+	entry := grant{user: g, mem: g.Memory, gpu: core.GPUOf(hold), size: uint64(len(g.Memory)), used: true, writable: g.Writable, pin: pin{hold: hold}}
+	d := descriptor{size: entry.size}
+	if g.Writable {
+		d.flags |= flagWritable
+	}
+	if entry.gpu != nil {
+		d.flags |= flagGPU
+	}
+	switch {
+	case hold == nil:
+	case c.Mapper != nil && hold.Pooled() && entry.gpu == nil:
+		at := hold.Place(entry.mem)
+		d.flags |= flagMapped
+		d.where, entry.exposed = [3]uint64{at.Segment, at.Size, at.Offset}, true
+	case g.Writable:
+		d.flags |= flagPinnable
+		// A key would expose a caller's own memory for as long as the peer takes to begin.
+		if writer := c.First.Writer; writer != nil && hold.Pooled() {
+			entry.lease = hold.Pinned(writer.Registrar(), entry.mem)
+		}
+		if entry.lease != nil {
+			d.flags |= flagKeyed
+			addr, key := entry.target(entry.mem)
+			d.where, entry.exposed = [3]uint64{addr, key, c.Epoch()}, true
+		}
+	}
+	if last := len(e.freeSlots) - 1; last >= 0 {
+		d.slot, e.freeSlots = e.freeSlots[last], e.freeSlots[:last]
+		e.grants[d.slot] = entry
+	} else {
+		d.slot = uint32(len(e.grants))
+		e.grants = append(e.grants, entry)
+	}
+	g.engine, g.slot, g.err, g.quarantined = e, d.slot, nil, false
+	g.open.Store(true)
+	return d, nil
+}
+
+// withdraw stops this process from touching a grant's memory, and tells its user.
+func (e *Engine) withdraw(slot uint32, err error) {
+	for _, l := range e.lanes {
+		if l.body == bodyOfGrant && l.bodySlot == slot {
+			l.rail.Spill()
+			l.body = noBody
+		}
+		if in := &l.landing; !in.fetch && in.slot == slot {
+			in.mem = nil
+		}
+		for i := range l.keys.len() {
+			if k := l.keys.at(i); k.slot == slot {
+				k.mem = nil
+			}
+		}
+	}
+	entry := &e.grants[slot]
+	if g := entry.user; g != nil {
+		g.err = err
+		g.open.Store(false)
+		g.signal.Fire()
+	}
+	entry.user, entry.mem = nil, nil
+}
+
+func (e *Engine) endGrant(slot uint32, err error) {
+	e.grants[slot].release()
+	e.withdraw(slot, err)
+	e.grants[slot] = grant{}
+	e.freeSlots = append(e.freeSlots, slot)
+}
+
+// TakeMapped implements [channel.Transfers].
+func (e *Engine) TakeMapped() (holds []core.Hold) {
+	for i := range e.grants {
+		if g := &e.grants[i]; g.exposed && e.conn.Mapper != nil {
+			holds = append(holds, g.hold)
+			g.hold = nil
+			if g.user != nil {
+				g.user.quarantined = !e.conn.PeerClosed()
+			}
+		}
+	}
+	return holds
+}
+
+func (e *Engine) onRelease(slot uint64) error {
+	if slot >= uint64(len(e.grants)) || !e.grants[slot].used {
+		return channel.Violation("a release of grant %d, which is not open", slot)
+	}
+	// If the descriptor had a key, the peer's device has written pieces that no frame announced.
+	if g := &e.grants[slot]; g.lease != nil {
+		if err := e.completeWrite(g.pin, g.mem, g.gpu); err != nil {
+			return err
+		}
+	}
+	e.endGrant(uint32(slot), nil)
+	return nil
+}

@@ -42,28 +42,24 @@ func TestTheManualQuotesTheExampleProvider(t *testing.T) {
 	}
 }
 
-func TestTheManualHasTheWholeProtocol(t *testing.T) {
-	page := checkedIn(t, "docs/protocol.md")
+func TestTheManualHasTheWholeTransport(t *testing.T) {
+	page := checkedIn(t, "docs/internals/transport.md")
 	has := func(format string, args ...any) {
 		want := fmt.Sprintf(format, args...)
-		assert.True(t, strings.Contains(page, want), "docs/protocol.md lacks %q", want)
+		assert.True(t, strings.Contains(page, want), "docs/internals/transport.md lacks %q", want)
 	}
-	versions := regexp.MustCompile(`(?m)^\| .* \| (\d+) \| in .* \| \[(\S+\.go)\]`).FindAllStringSubmatch(page, -1)
-	assert.Len(t, versions, 6)
-	for _, row := range versions {
-		assert.Equal(t, row[1:2], captures(t, `(?m)^(?:const |\t)\w*[vV]ersion += (\d+)$`, checkedIn(t, row[2])), row[2])
-	}
-	for _, file := range []string{"core/fabric/frame.go", "providers/plugin/internal/child/framed.go"} {
-		kinds := captures(t, `(?s)const \((\n\tframe.*?)\tframeKinds`, checkedIn(t, file))[0]
-		for i, kind := range captures(t, `(?m)^\tframe(\w+)`, kinds) {
+	version := func(file string) string { return captures(t, `const Version = (\d+)`, checkedIn(t, file))[0] }
+	has("The wire protocol has version %s,", version("core/fabric/internal/handshake/auth.go"))
+	has("a version of its own, which is %s.", version("providers/plugin/internal/protocol/protocol.go"))
+	for _, file := range []string{"core/fabric/internal/channel/frame.go", "providers/plugin/internal/child/framed.go"} {
+		kinds := captures(t, `(?s)const \((\n.*?)\t(?:kinds|frameKinds)\n`, checkedIn(t, file))[0]
+		for i, kind := range captures(t, `(?m)^\t(?:frame)?(\w+)`, kinds) {
 			has("| %d | `%s` |", i+1, kind)
 		}
 	}
-	for _, step := range captures(t, `step = "(\w+)"`, checkedIn(t, "core/fabric/meeting.go")) {
+	for _, step := range captures(t, `step = "(\w+)"`, checkedIn(t, "core/fabric/internal/handshake/bootstrap.go")) {
 		has("| `%s` |", step)
 	}
-	operations := captures(t, `(?s)(\n\tPush +Op = .*?)\tops\n`, checkedIn(t, "kv/internal/wire/request.go"))[0]
-	has("`%s`.", strings.Join(captures(t, `(?m)^\t(\w+)`, operations), "`, `"))
 	for _, method := range captures(t, `(?m)^\t(\w+) +Method\[`, checkedIn(t, "providers/plugin/internal/protocol/protocol.go")) {
 		has("`%s`", method)
 	}

@@ -8,9 +8,6 @@
 // libcuda and NVML are opened at run time. Where libcuda is missing or too old, or the
 // program was built without cgo, the provider is unavailable. CUDA is started only
 // when GPU memory is asked for or met, and a context is made only on a GPU that is used.
-//
-// go-nvml binds its symbols lazily, so a program that imports this package must not
-// be linked with -z now, nor run with LD_BIND_NOW.
 package gdr
 
 import "github.com/pinion-ps/pinion/core"

@@ -57,6 +57,19 @@ func TestGPUVisibleDevices(t *testing.T) {
 	assert.Contains(t, out, "there is no GPU 1")
 }
 
+// With LD_BIND_NOW, the loader refuses a program that leaves any function undefined.
+func TestGPUProgramsStartWhenBoundAtOnce(t *testing.T) {
+	for _, driver := range []string{"LD_LIBRARY_PATH=", standIns("gpu")} {
+		for _, line := range []string{"kvserver doctor --provider shm", "bench latency --size 8 --duration 10ms"} {
+			out, err := command(t, []string{"LD_BIND_NOW=1", driver}, line)
+			require.NoError(t, err, out)
+		}
+	}
+	out, err := command(t, []string{"LD_BIND_NOW=1"}, "kvserver doctor --provider gdr")
+	require.NoError(t, err, out)
+	assert.Regexp(t, `(?m)^GPU 1 .*NUMA node 1; 1.0 GiB of BAR1 free$`, out, "what only NVML knows")
+}
+
 func TestGPUOldDriverCostsOnlyGDR(t *testing.T) {
 	old := standIns("old-cuda", "gpu")
 	if !rerun(t, old) {

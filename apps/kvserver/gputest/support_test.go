@@ -56,7 +56,7 @@ func config(provider string) kv.Config {
 
 func eachProvider(t *testing.T, test func(t *testing.T, provider string)) {
 	for provider := range strings.SplitSeq(os.Getenv("PINION_TEST_PROVIDERS"), ",") {
-		require.NotEmpty(t, provider, "run these tests with tools/test-gpu")
+		require.NotEmpty(t, provider, "run these tests with \"make test-gpu\"")
 		t.Run(provider, func(t *testing.T) { test(t, provider) })
 	}
 }

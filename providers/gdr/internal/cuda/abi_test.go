@@ -25,7 +25,7 @@ _Static_assert(sizeof(pn_cu_ipc_handle) == sizeof(struct ours), "size of a handl
 
 func compile(t *testing.T, header string) (string, error) {
 	include, _ := filepath.Glob(os.Getenv("PINION_TEST_CUDA") + "/targets/*/include")
-	require.NotEmpty(t, include, "run this test with tools/test-gpu")
+	require.NotEmpty(t, include, "run this test with \"make test-gpu\"")
 	// The compiler takes any pointer for any other, and an enum for an int only if their signs agree.
 	header = strings.NewReplacer(
 		"typedef uintptr_t pn_cu_handle", "typedef void *pn_cu_handle", "typedef struct {", "struct ours {",

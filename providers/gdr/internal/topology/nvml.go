@@ -2,6 +2,11 @@
 
 package topology
 
+//go:generate ./list-functions
+
+// #cgo LDFLAGS: -ldl
+import "C" // for forward.c
+
 import (
 	"fmt"
 	"math/bits"
@@ -15,7 +20,7 @@ import (
 	"github.com/pinion-ps/pinion/core"
 )
 
-// symbols are those that list calls. go-nvml binds each at its first call, and a missing one would end the process.
+// symbols are those that list calls. They are looked up first, so that the error for an old driver names what it lacks.
 var symbols = []string{
 	"nvmlInit_v2", "nvmlShutdown", "nvmlErrorString", "nvmlDeviceGetCount_v2", "nvmlDeviceGetHandleByIndex_v2",
 	"nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetBAR1MemoryInfo", "nvmlDeviceGetMemoryAffinity",
@@ -42,7 +47,7 @@ func Survey(buses []string) ([]GPU, error) {
 
 // list gives every GPU of the machine, whatever CUDA_VISIBLE_DEVICES says.
 func list() (gpus []GPU, err error) {
-	// It is never closed, because symbols stay bound to it.
+	// It is never closed, because the driver may have left threads running in it.
 	library := dl.New("libnvidia-ml.so.1", dl.RTLD_LAZY|dl.RTLD_GLOBAL)
 	if err = library.Open(); err != nil {
 		return nil, err

@@ -9,10 +9,8 @@ import (
 	"reflect"
 	"regexp"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
+	"github.com/pinion-ps/pinion/core/textfile"
 )
 
 // Limits of the input. A browser still opens a report of so many results in a moment.
@@ -25,17 +23,14 @@ const (
 	leastFigure, mostFigure = 1e-12, 1e19
 )
 
-// between is what may stand between results: in joined files, in the array that "jq -s" makes of them, or as a note.
-var between = regexp.MustCompile(`^(?:[\s\x{feff}\[,\]]+|#[^\r\n]*)*`)
+// between matches what may stand between results: spaces, the punctuation of an array, and lines of notes.
+var between = regexp.MustCompile(`^(?:[\s\[,\]]+|#.*)*`)
 
 func skip(text []byte) []byte { return text[len(between.Find(text)):] }
 
-// wholeFloat is how a data frame writes a whole number in a column that has gaps.
-var wholeFloat = regexp.MustCompile(`^(\d+)\.0+$`)
-
 // Read appends the results that "bench --json" has printed to a file.
 func Read(results []measure.Result, name string, in io.Reader) ([]measure.Result, error) {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)), maxFile+1))
+	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(in), maxFile+1))
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", name, err)
 	}
@@ -49,7 +44,8 @@ func Read(results []measure.Result, name string, in io.Reader) ([]measure.Result
 			err = fmt.Errorf("a report holds at most %d results\nmake several reports", maxResults)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("%s:%d: %w", name, lineAt(text, len(text)-len(rest)), err)
+			line := 1 + bytes.Count(text[:len(text)-len(rest)], []byte("\n"))
+			return nil, fmt.Errorf("%s:%d: %w", name, line, err)
 		}
 		results, rest = append(results, r), rest[length:]
 	}
@@ -60,11 +56,6 @@ func Read(results []measure.Result, name string, in io.Reader) ([]measure.Result
 }
 
 const saveThem = "save only the output of a measurement with --json, as in: bench latency --json >results.json"
-
-func lineAt(text []byte, offset int) int {
-	text = text[:offset]
-	return 1 + bytes.Count(text, []byte("\n")) + bytes.Count(text, []byte("\r")) - bytes.Count(text, []byte("\r\n"))
-}
 
 // decode reads the result at the start of text, and returns its length.
 func decode(text []byte) (r measure.Result, length int, err error) {
@@ -81,19 +72,12 @@ func decode(text []byte) (r measure.Result, length int, err error) {
 			return r, 0, fmt.Errorf("this is not a result, since it has no %q\n%s", name, saveThem)
 		}
 	}
-	for name, value := range fields {
-		fields[name] = wholeFloat.ReplaceAll(value, []byte("$1"))
-	}
-	if text, err = json.Marshal(fields); err == nil {
-		err = json.Unmarshal(text, &r)
-	}
+	length = int(decoder.InputOffset())
+	err = json.Unmarshal(text[:length], &r)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		return r, 0, fmt.Errorf("%q is a JSON %.40s, and must be %s", wrong.Field, wrong.Value, kinds[wrong.Type.Kind()])
 	}
-	if r.Versus != nil && r.Peer == "" {
-		r.Versus = nil
-	}
-	return r, int(decoder.InputOffset()), errors.Join(err, checkLimits(r))
+	return r, length, errors.Join(err, checkLimits(r))
 }
 
 var kinds = map[reflect.Kind]string{

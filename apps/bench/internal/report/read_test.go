@@ -37,12 +37,10 @@ func TestFilesAreReadAsPeopleSaveThem(t *testing.T) {
 	for name, variant := range map[string]string{
 		"CRLF":                   strings.ReplaceAll(text, "\n", "\r\n"),
 		"blank lines":            "\n" + strings.ReplaceAll(text, "\n", " \n\t\n"),
-		"joined, each with BOM":  "\ufeff" + strings.ReplaceAll(text, "\n", "\n\ufeff"),
+		"a byte order mark":      "\ufeff" + text,
 		"joined with no newline": strings.ReplaceAll(text, "\n", ""),
 		"unknown fields":         strings.ReplaceAll(text, `{"test"`, `{"host":{"cores":[1,2]},"test"`),
-		"null fields":            strings.ReplaceAll(text, `{"test"`, `{"peer":null,"workers":null,"test"`),
 		"notes":                  "# node 1\n" + text + "# the end",
-		"from a data frame":      strings.ReplaceAll(text, `"workers":2,`, `"workers":2.0,`),
 		"an indented array":      string(indented),
 		"UTF-16":                 utf16,
 	} {
@@ -61,6 +59,7 @@ func TestBadInputIsNamedByFileAndLine(t *testing.T) {
 		`{"setting":"depth"}`:                    `r.json:3: this is not a result, since it has no "test"`,
 		with("0.4", "null"):                      `r.json:3: this is not a result, since it has no "p50_us"`,
 		with(":8", ":\n\"8\""):                   `r.json:3: "bytes" is a JSON string, and must be a whole number`,
+		with(":8", ":8.0"):                       `r.json:3: "bytes" is a JSON number 8.0, and must be a whole number`,
 		with("0.9", "-1"):                        `r.json:3: "p99_us" is -1, and must be`,
 		with("0.9", "1e300"):                     `r.json:3: "p99_us" is 1e+300, and must be`,
 		with("shm", strings.Repeat("x", 513)):    `r.json:3: "provider" has 513 bytes, and the limit is 512`,
@@ -77,7 +76,7 @@ func TestBadInputIsNamedByFileAndLine(t *testing.T) {
 
 // Whatever is read can be drawn, converted and read again.
 func FuzzRead(f *testing.F) {
-	f.Add(oneResult + "\r\n\ufeff" + strings.NewReplacer(":8", ":0", "0.4", "1e-12", "0.02", "1e19").Replace(oneResult))
+	f.Add(oneResult + "\r\n" + strings.NewReplacer(":8", ":0", "0.4", "1e-12", "0.02", "1e19").Replace(oneResult))
 	f.Add(strings.Replace(oneResult, "{", `{"peer":"ucx","speedup":2,"speedup_least":3,"target":1,"pin_budget_bytes":1,`, 1) +
 		strings.Replace(oneResult, "{", `{"pin_budget_bytes":9223372036854775807,`, 1))
 	f.Fuzz(func(t *testing.T, text string) {

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/textfile"
 )
 
 // maxChecksums limits the file.
@@ -40,7 +41,7 @@ func readSums(file string) (map[string]string, error) {
 		return nil, err
 	}
 	defer func() { _ = f.Close() }()
-	text, err := io.ReadAll(io.LimitReader(f, maxChecksums+1))
+	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(f), maxChecksums+1))
 	if err == nil && len(text) > maxChecksums {
 		err = errors.New("it is larger than 1 MiB")
 	}
@@ -57,7 +58,7 @@ var (
 
 func parseSums(text string) (map[string]string, error) {
 	sums := map[string]string{}
-	text = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\uFEFF", "").Replace(text)
+	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)
 	for i, line := range strings.Split(text, "\n") {
 		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
 			continue

@@ -29,6 +29,7 @@ var spellings = []string{
 	sum + " *" + name,
 	strings.ToUpper(sum) + "\t/opt/my plugins/" + name + " \r\n",
 	"\uFEFF# plugins\r\r" + sum + "  ./" + name + "\r" + sum + "  " + name,
+	"\xff\xfe" + strings.Join(strings.Split(sum+"  "+name+"\r\n", ""), "\x00") + "\x00", // UTF-16, as PowerShell writes it
 	"SHA256 (" + name + ") = " + sum,
 	"SHA256(" + name + ")= " + sum,
 	"SHA2-256(" + name + ")= " + sum,

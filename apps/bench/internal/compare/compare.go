@@ -116,12 +116,12 @@ func (c *Comparer) Run(ctx context.Context, w Work) ([]measure.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	var field []*contender
+	var contenders []*contender
 	for _, p := range peers {
 		if !slices.Contains(c.opts.Peers, p.name) {
 			continue
 		}
-		switch best, err := c.audition(ctx, p, w, first.P50); {
+		switch best, err := c.fastestEntry(ctx, p, w, first.P50); {
 		case ctx.Err() != nil:
 			return nil, context.Cause(ctx)
 		case errors.Is(err, errAbsent):
@@ -129,7 +129,7 @@ func (c *Comparer) Run(ctx context.Context, w Work) ([]measure.Result, error) {
 		case err != nil:
 			c.note("%s is left out of %s on %s: %v", p.name, w.Test, w.Provider, err)
 		case best != nil:
-			field = append(field, best)
+			contenders = append(contenders, best)
 		}
 	}
 	var ours []measure.Result
@@ -139,7 +139,7 @@ func (c *Comparer) Run(ctx context.Context, w Work) ([]measure.Result, error) {
 			return nil, err
 		}
 		ours = append(ours, r)
-		field = slices.DeleteFunc(field, func(k *contender) bool {
+		contenders = slices.DeleteFunc(contenders, func(k *contender) bool {
 			f, err := k.run(ctx, k.count)
 			if k.figures = append(k.figures, f); err != nil && ctx.Err() == nil {
 				c.note("%s failed in a turn of %s on %s, and is left out: %v", k.name, w.Test, w.Provider, err)
@@ -147,14 +147,14 @@ func (c *Comparer) Run(ctx context.Context, w Work) ([]measure.Result, error) {
 			return err != nil
 		})
 	}
-	return summarize(w, ours, field), context.Cause(ctx)
+	return summarize(w, ours, contenders), context.Cause(ctx)
 }
 
-// auditions is how often each entry is tried. The first also finds how many operations fill a turn.
-const auditions = 2
+// trials is how often each entry is tried. The first also finds how many operations fill a turn.
+const trials = 2
 
-// audition fails only if every entry does.
-func (c *Comparer) audition(ctx context.Context, p peer, w Work, guessMicros float64) (best *contender, err error) {
+// fastestEntry tries each of a peer's entries, and fails only if every entry does.
+func (c *Comparer) fastestEntry(ctx context.Context, p peer, w Work, guessMicros float64) (best *contender, err error) {
 	entries, err := p.entries(ctx, c.machine, w)
 	if err != nil {
 		return nil, err
@@ -162,7 +162,7 @@ func (c *Comparer) audition(ctx context.Context, p peer, w Work, guessMicros flo
 	var bestMicros float64
 	for _, e := range entries {
 		micros := 2 * guessMicros
-		for range auditions {
+		for range trials {
 			f, failure := e.run(ctx, countFor(c.opts.Duration/2, micros))
 			if failure != nil {
 				err = cmp.Or(err, failure)

@@ -47,15 +47,15 @@ func TestTheFastestEntryThatWorksIsChosen(t *testing.T) {
 	takes := func(settings string, micros float64, err error) entry {
 		return entry{settings, func(context.Context, int) (figure, error) { return figure{meanMicros: micros}, err }}
 	}
-	audition := func(entries ...entry) (*contender, error) {
+	fastestEntry := func(entries ...entry) (*contender, error) {
 		p := peer{entries: func(context.Context, *machine, Work) ([]entry, error) { return entries, nil }}
-		return (&Comparer{opts: Options{Duration: time.Second}}).audition(t.Context(), p, Work{}, 1)
+		return (&Comparer{opts: Options{Duration: time.Second}}).fastestEntry(t.Context(), p, Work{}, 1)
 	}
-	best, err := audition(takes("slow", 8, nil), takes("broken", 1, broken), takes("fast", 2, nil), takes("middling", 4, nil))
+	best, err := fastestEntry(takes("slow", 8, nil), takes("broken", 1, broken), takes("fast", 2, nil), takes("middling", 4, nil))
 	require.NoError(t, err)
 	assert.Equal(t, "fast", best.settings)
 	assert.Equal(t, 500_000, best.count)
-	_, err = audition(takes("broken", 1, broken))
+	_, err = fastestEntry(takes("broken", 1, broken))
 	assert.ErrorIs(t, err, broken)
 }
 

@@ -19,7 +19,7 @@ func median[T any](items []T, of func(T) float64) float64 {
 func gbPerSecond(w Work, micros float64) float64 { return float64(w.Bytes) / micros / 1000 }
 
 // summarize pairs each turn of a contender's with the one of Pinion's before it.
-func summarize(w Work, ours []measure.Result, field []*contender) (results []measure.Result) {
+func summarize(w Work, ours []measure.Result, contenders []*contender) (results []measure.Result) {
 	r := ours[0]
 	r.P50 = median(ours, func(r measure.Result) float64 { return r.P50 })
 	r.P99 = median(ours, func(r measure.Result) float64 { return r.P99 })
@@ -27,7 +27,7 @@ func summarize(w Work, ours []measure.Result, field []*contender) (results []mea
 	for _, other := range ours[1:] {
 		r.Ops += other.Ops
 	}
-	for _, k := range field {
+	for _, k := range contenders {
 		speedups := make([]float64, len(ours))
 		for turn, theirs := range k.figures {
 			// A mean is set beside a mean, and a median beside a median.
@@ -49,8 +49,8 @@ func summarize(w Work, ours []measure.Result, field []*contender) (results []mea
 	if len(results) == 0 {
 		return []measure.Result{r}
 	}
-	copying := slices.IndexFunc(field, func(k *contender) bool { return k.name == memcpy.name })
-	for i, k := range field {
+	copying := slices.IndexFunc(contenders, func(k *contender) bool { return k.name == memcpy.name })
+	for i, k := range contenders {
 		if v := results[i].Versus; !k.limit {
 			memcpyRatio := 0.0
 			if copying >= 0 {

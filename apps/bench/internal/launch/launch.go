@@ -61,7 +61,7 @@ func Run(ctx context.Context, cfg kv.Config, workers, servers int, body, serve B
 	return serve(ctx, cfg)
 }
 
-// quiet leaves out the comings and goings of a job that the user did not start.
+// quiet drops the log lines about processes that join and leave, since the user did not start those.
 type quiet struct{ slog.Handler }
 
 func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {

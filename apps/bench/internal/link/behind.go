@@ -38,7 +38,7 @@ func (e *end) lendBulk() error {
 	return e.peer.Load().Send(e.ctx, fabric.Message{Payload: []byte("bulk"), Grants: []*fabric.Grant{&e.bulk.grant}})
 }
 
-// fetchBulk is for the driver.
+// fetchBulk runs on the node's progress loop, and fetches the window again and again until the batch ends.
 func (e *end) fetchBulk(w fabric.Window, into []byte) {
 	b := &e.bulk
 	b.window = w

@@ -39,13 +39,13 @@ type end struct {
 	note        [64]byte
 	noted       atomic.Bool
 
-	// These belong to the driver.
+	// Only the node's progress loop touches these.
 	transfers [depth]fabric.Transfer
 	windows   [depth]fabric.Window
 	fetched   int
 }
 
-// A note is the two sides' talk between batches. Each is read before the next is sent.
+// A note is a control message, which the two sides exchange between batches. Each is read before the next is sent.
 type note struct {
 	Kind                              noteKind
 	Memory                            measure.Memory

@@ -28,7 +28,7 @@ type Options struct {
 
 // Run is one of the two workers.
 func Run(ctx context.Context, cfg kv.Config, opts Options, out *measure.Printer) (err error) {
-	e, err := meet(ctx, cfg)
+	e, err := bootstrap(ctx, cfg)
 	if err != nil {
 		return err
 	}

@@ -28,7 +28,7 @@ func cell(value any) string {
 		return number(v)
 	case string:
 		// A spreadsheet would run such text as a formula.
-		if v = strings.Map(printable, v); strings.IndexAny(strings.TrimSpace(v), "=+-@") == 0 {
+		if v = Printable(v); strings.IndexAny(strings.TrimSpace(v), "=+-@") == 0 {
 			return "'" + v
 		}
 		return v

@@ -57,14 +57,16 @@ func writeRow(out io.Writer, r Result, head bool) error {
 	}
 	row := fmt.Sprintf(columns, r.Test, r.Provider, size(r.Bytes), number(r.P50), number(r.P99), number(r.GBPerSecond),
 		number(r.AllocsPerOp), number(r.RegistrationsPerOp), size(r.PinnedPeakBytes), strconv.FormatBool(r.Verified), r.Notes())
-	_, err := fmt.Fprintln(out, text+strings.TrimSpace(strings.Map(printable, row)))
+	_, err := fmt.Fprintln(out, text+strings.TrimSpace(Printable(row)))
 	return err
 }
 
-// printable keeps a name from driving the terminal.
-func printable(r rune) rune {
-	if unicode.IsControl(r) {
-		return unicode.ReplacementChar
-	}
-	return r
+// Printable replaces control characters and invalid UTF-8, so that a name from a file can neither drive the terminal nor start a new line.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
 }

@@ -57,7 +57,7 @@ func TestAPeersSpreadSpansAllRuns(t *testing.T) {
 	run := func(peer string, least, median, most float64) measure.Result {
 		return measure.Result{Test: "latency", P50: 1, Versus: &measure.Versus{Peer: peer, PeerP50: median, Speedup: median, SpeedupLeast: least, SpeedupMost: most, Target: 1}}
 	}
-	rivals := contests([]measure.Result{run("a", 2, 3, 4), run("b", 0.25, 0.5, 0.5), run("c", 2, 2, 2), run("a", 1, 1, 2)})[0].Sizes[0].Rivals
-	require.Equal(t, rival{Name: "a", Theirs: "2 µs", Ratio: "2×", Range: "1–4", Standing: "tie", Verdict: "target 1×: met", At: 73, From: 50, To: 96}, rivals[0])
-	require.Equal(t, []string{"slower", "target 1×: MISSED", "faster"}, []string{rivals[1].Standing, rivals[1].Verdict, rivals[2].Standing})
+	peers := comparisons([]measure.Result{run("a", 2, 3, 4), run("b", 0.25, 0.5, 0.5), run("c", 2, 2, 2), run("a", 1, 1, 2)})[0].Sizes[0].Peers
+	require.Equal(t, peerRow{Name: "a", Theirs: "2 µs", Ratio: "2×", Range: "1–4", Outcome: "tie", Verdict: "target 1×: met", At: 73, From: 50, To: 96}, peers[0])
+	require.Equal(t, []string{"slower", "target 1×: MISSED", "faster"}, []string{peers[1].Outcome, peers[1].Verdict, peers[2].Outcome})
 }

@@ -71,7 +71,7 @@ func TestThePageInABrowser(t *testing.T) {
 	}
 	b.visit(hostile, results)
 	require.Zero(t, evaluate[int](b, `document.querySelectorAll('img, script, [onerror]').length`))
-	for _, place := range []string{"header code", ".legend bdi", "h3", ".point title", ".contest td bdi", "#workloads td", "#all td"} {
+	for _, place := range []string{"header code", ".legend bdi", "h3", ".point title", ".comparison td bdi", "#workloads td", "#all td"} {
 		require.Contains(t, evaluate[string](b, `[...document.querySelectorAll('`+place+`')].map(e => e.textContent).join()`), hostile, place)
 	}
 	require.Contains(t, evaluate[string](b, `document.querySelector('.alarm').innerText`), "1 result had wrong bytes")

@@ -8,34 +8,34 @@ import (
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
 )
 
-// A contest is Pinion and its peers on one test and provider.
-type contest struct {
+// A comparison is Pinion and its peers on one test and provider.
+type comparison struct {
 	Charts []chart
 	Ticks  []string
-	Sizes  []heat
+	Sizes  []sizeRow
 }
 
-// A heat is a contest at one size.
-type heat struct {
+// A sizeRow is a comparison at one size.
+type sizeRow struct {
 	Size, Ours string
-	Rivals     []rival
+	Peers      []peerRow
 }
 
-// A rival has its places on the bar in per cent.
-type rival struct {
-	Name, Settings, Theirs, Ratio, Range, Standing, Verdict string
-	At, From, To                                            float64
+// A peerRow is one peer at one size. At, From and To place its speedup on the bar, in per cent of the bar's width.
+type peerRow struct {
+	Name, Settings, Theirs, Ratio, Range, Outcome, Verdict string
+	At, From, To                                           float64
 }
 
-func contests(results []measure.Result) (all []contest) {
+func comparisons(results []measure.Result) (all []comparison) {
 	results = filter(results, func(r measure.Result) bool { return r.Versus != nil && r.Speedup > 0 })
 	for _, g := range groupBy(results, func(r measure.Result) [3]string { return [3]string{r.Test, r.Provider, r.Shape()} }) {
-		all = append(all, newContest(g.items))
+		all = append(all, newComparison(g.items))
 	}
 	return all
 }
 
-func newContest(results []measure.Result) (c contest) {
+func newComparison(results []measure.Result) (c comparison) {
 	first := results[0]
 	p, ours, theirs := timePlot, p50, func(r measure.Result) float64 { return r.PeerP50 }
 	note := "lower is better"
@@ -55,11 +55,11 @@ func newContest(results []measure.Result) (c contest) {
 	c.Ticks = []string{"1/" + figure(bar.ticks[2]), "1", figure(bar.ticks[2])}
 	slices.SortStableFunc(results, func(a, b measure.Result) int { return cmp.Compare(a.Bytes, b.Bytes) })
 	for _, sized := range groupBy(results, func(r measure.Result) int64 { return r.Bytes }) {
-		h := heat{Size: size(float64(sized.key)), Ours: p.unit(spreadOf(sized.items, ours).median)}
+		h := sizeRow{Size: size(float64(sized.key)), Ours: p.unit(spreadOf(sized.items, ours).median)}
 		for _, runs := range groupBy(sized.items, func(r measure.Result) string { return r.Peer }) {
-			k := newRival(runs.items, bar)
+			k := newPeerRow(runs.items, bar)
 			k.Theirs = p.unit(spreadOf(runs.items, theirs).median)
-			h.Rivals = append(h.Rivals, k)
+			h.Peers = append(h.Peers, k)
 		}
 		c.Sizes = append(c.Sizes, h)
 	}
@@ -68,21 +68,21 @@ func newContest(results []measure.Result) (c contest) {
 
 func leastSpeedup(r measure.Result) float64 { return min(cmp.Or(r.SpeedupLeast, r.Speedup), r.Speedup) }
 
-// newRival spans the turns of all runs.
-func newRival(runs []measure.Result, bar axis) rival {
+// newPeerRow spans the turns of all runs.
+func newPeerRow(runs []measure.Result, bar axis) peerRow {
 	v := *runs[len(runs)-1].Versus
 	v.Speedup = spreadOf(runs, func(r measure.Result) float64 { return r.Speedup }).median
 	v.SpeedupLeast = spreadOf(runs, leastSpeedup).least
 	v.SpeedupMost = spreadOf(runs, func(r measure.Result) float64 { return max(r.SpeedupMost, r.Speedup) }).most
 	at := func(ratio float64) float64 { return tenths(4 + 92*bar.at(ratio)) }
-	k := rival{
-		Name: v.Peer, Settings: v.PeerSettings, Standing: "tie", Ratio: times(v.Speedup), Range: figure(v.SpeedupLeast) + "–" + figure(v.SpeedupMost),
+	k := peerRow{
+		Name: v.Peer, Settings: v.PeerSettings, Outcome: "tie", Ratio: times(v.Speedup), Range: figure(v.SpeedupLeast) + "–" + figure(v.SpeedupMost),
 		At: at(v.Speedup), From: at(v.SpeedupLeast), To: at(v.SpeedupMost),
 	}
 	if v.SpeedupLeast > 1 {
-		k.Standing = "faster"
+		k.Outcome = "faster"
 	} else if v.SpeedupMost < 1 {
-		k.Standing = "slower"
+		k.Outcome = "slower"
 	}
 	if v.Target > 0 {
 		k.Verdict = fmt.Sprintf("target %s: %s", times(v.Target), v.Verdict())

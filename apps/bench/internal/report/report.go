@@ -25,9 +25,9 @@ type page struct {
 	// Wrong counts the results that are not verified. They are in the table alone.
 	Wrong int
 
-	Contests  []contest
-	Sections  []section
-	Workloads []measure.Result
+	Comparisons []comparison
+	Sections    []section
+	Workloads   []measure.Result
 }
 
 // A section without charts shows the command that would give some.
@@ -59,7 +59,7 @@ func Write(out io.Writer, files []string, results []measure.Result) error {
 	best := atLargestBudget(own)
 	return t.Execute(out, page{
 		Style: template.CSS(style), Files: files, Results: results, Wrong: len(results) - len(right),
-		Contests: contests(right), Workloads: filter(best, func(r measure.Result) bool { return r.Workload != "" }),
+		Comparisons: comparisons(right), Workloads: filter(best, func(r measure.Result) bool { return r.Workload != "" }),
 		Sections: []section{
 			{"latency", "Latency", "The median time of one operation. Lower is better.", "bench latency --json",
 				bySize(best, timePlot, p50, nil, "bandwidth", "reduce")},

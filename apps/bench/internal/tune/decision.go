@@ -2,7 +2,8 @@ package tune
 
 import (
 	"fmt"
-	"strings"
+
+	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
 )
 
 // The outcomes for a setting.
@@ -51,7 +52,7 @@ func (d Decision) String() string {
 
 // File gives the decisions as a file for --config. What stays at its default is a comment.
 func File(job string, decisions []Decision) []byte {
-	text := fmt.Sprintf("# From \"bench tune\", for %s.\n", strings.ToValidUTF8(strings.Map(printable, job), "?"))
+	text := fmt.Sprintf("# From \"bench tune\", for %s.\n", measure.Printable(job))
 	for _, d := range decisions {
 		if d.Outcome == Kept || d.Outcome == Given {
 			text += fmt.Sprintf("%s = %q # %s\n", d.Setting, d.Value, d.detail())
@@ -60,12 +61,4 @@ func File(job string, decisions []Decision) []byte {
 		}
 	}
 	return []byte(text)
-}
-
-// printable keeps a file's name within its comment.
-func printable(r rune) rune {
-	if r < ' ' || r == 0x7f {
-		return '?'
-	}
-	return r
 }

@@ -118,7 +118,7 @@ func (j Job) streams(providers string) Setting {
 	return s
 }
 
-// pinBudget tries less, with which staging slabs may stay in the cache, and more if the budget was nearly spent.
+// pinBudget tries less, with which bounce buffers may stay in the cache, and more if the budget was nearly spent.
 func pinBudget(r measure.Result) Setting {
 	s := Setting{Name: "pin-budget"}
 	if r.PinnedPeakBytes == 0 {

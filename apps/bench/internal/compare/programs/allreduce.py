@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 
-def measure(rank: int, meeting: Path, length: int, count: int) -> list[float]:
-    dist.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=2)
+def measure(rank: int, rendezvous: Path, length: int, count: int) -> list[float]:
+    dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=rank, world_size=2)
     # Zeros keep the sums finite, and a last call checks them.
     tensor = torch.zeros(length)
     times = []
@@ -31,9 +31,9 @@ def measure(rank: int, meeting: Path, length: int, count: int) -> list[float]:
 
 
 def main() -> None:
-    meeting = Path(tempfile.mkdtemp(dir=Path(__file__).parent), "meeting")
+    rendezvous = Path(tempfile.mkdtemp(dir=Path(__file__).parent), "rendezvous")
     child = os.fork()
-    times = measure(int(child == 0), meeting, int(sys.argv[1]) // 4, int(sys.argv[2]))
+    times = measure(int(child == 0), rendezvous, int(sys.argv[1]) // 4, int(sys.argv[2]))
     if child:
         os.waitpid(child, 0)
         print(statistics.mean(times), statistics.median(times))

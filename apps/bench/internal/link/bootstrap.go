@@ -17,8 +17,8 @@ import (
 // maxAddr is the room for one worker's address in the round that swaps them.
 const maxAddr = 512
 
-// meet joins the job only to learn the other worker's address, and connects to it directly.
-func meet(ctx context.Context, cfg kv.Config) (e *end, err error) {
+// bootstrap joins the job only to learn the other worker's address, and connects to it directly.
+func bootstrap(ctx context.Context, cfg kv.Config) (e *end, err error) {
 	e = &end{ctx: ctx, gpu: cfg.GPU}
 	e.prepareTransfers()
 	if e.pool, err = kv.NewPool(cfg); err != nil {

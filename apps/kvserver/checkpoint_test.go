@@ -2,44 +2,78 @@ package main
 
 import (
 	"fmt"
-	"math/rand/v2"
+	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
-func TestAKillDuringACheckpointLeavesAWholeOne(t *testing.T) {
-	const n = 1 << 20
-	j, random := local.newJob(t, "PINION_DATA=data", "PINION_PEER_TIMEOUT=2"), rand.New(rand.NewPCG(1, 0))
-	j.write("in.safetensors", ramp("a", n, 1), ramp("b", 3, 1))
-	holds := func(pushes int32) { j.holds("out.safetensors", ramp("a", n, pushes), ramp("b", 3, pushes)) }
-	j.up(1, 2).start("push in.safetensors").succeeds()
-	j.down()
-	for pushes, tries := int32(1), 0; tries < 6; tries++ {
-		j.up(1, 2).start("push in.safetensors").succeeds()
-		saving := j.start("checkpoint")
-		saving.watch("the checkpoint's folder", func() bool {
-			_, err := os.Stat(j.path(fmt.Sprintf("data/checkpoint-%08d", pushes+1)))
-			return err == nil
+// stallCheckpoint starts a checkpoint, and stops server 1 before that has written its shard, so that the checkpoint
+// cannot finish. It returns the command that waits for it, and the checkpoint's folder.
+func (j *job) stallCheckpoint(version int) (saving *process, folder string) {
+	for range 5 {
+		saving, folder = j.start("checkpoint"), fmt.Sprintf("data/checkpoint-%08d", version)
+		saving.watch("the checkpoint's folder", func() bool { return j.exists(folder) })
+		j.services[2].signal(syscall.SIGSTOP)
+		if !j.exists(folder + "/shard-1-of-2.json") {
+			return saving, folder
+		}
+		// The server was faster than this test, so the job is brought back to where it was.
+		j.services[2].signal(syscall.SIGCONT)
+		saving.succeeds()
+		j.start("push --set in.npy").succeeds()
+		j.start("checkpoint").succeeds()
+		j.start("push in.npy").succeeds()
+		version += 2
+	}
+	require.FailNow(j.t, "every checkpoint was written before its server could be stopped")
+	return nil, ""
+}
+
+func (j *job) exists(name string) bool {
+	_, err := os.Stat(j.path(name))
+	return err == nil
+}
+
+// Checkpoint 1 holds one push. The next has two, and counts only if it was finished when the job is killed.
+func TestAKillDuringACheckpoint(t *testing.T) {
+	t.Parallel()
+	const size = 32 << 20
+	for _, c := range []struct {
+		when   string
+		reach  func(j *job)
+		pushes int32
+	}{
+		{"as it begins", func(j *job) { j.stallCheckpoint(2) }, 1},
+		{"with one shard written", func(j *job) {
+			saving, folder := j.stallCheckpoint(2)
+			saving.watch("the shard of server 0", func() bool { return j.exists(folder + "/shard-0-of-2.json") })
+			assert.Empty(j.t, saving.stdout.String())
+		}, 1},
+		{"once it is acknowledged", func(j *job) { j.start("checkpoint").succeeds() }, 2},
+	} {
+		t.Run(c.when, func(t *testing.T) {
+			j := local.newJob(t, "PINION_DATA=data")
+			j.dense(size)
+			j.up(1, 2).start("push in.npy").succeeds()
+			j.start("checkpoint").succeeds()
+			j.start("push in.npy").succeeds()
+			c.reach(j)
+			j.kill()
+			j.up(1, 1).start("pull -o out.npy").succeeds()
+			j.holdsDense("out.npy", size, c.pushes)
+			// The unfinished checkpoint is not in the way of the next.
+			j.start("push in.npy").succeeds()
+			j.down()
 		})
-		time.Sleep(time.Duration(random.IntN(1<<tries)) * time.Millisecond)
-		for _, i := range random.Perm(3) {
-			j.services[i].signal(syscall.SIGKILL)
-			j.services[i].wait()
-		}
-		if _ = saving.cmd.Process.Kill(); readCheckpoint(t, j.path("data"), uint64(pushes+1)) != nil {
-			pushes++
-		} else {
-			assert.NotContains(t, saving.stdout.String(), "is whole")
-		}
-		j.up(1, 1).start("pull -o out.safetensors").succeeds()
-		holds(pushes)
-		j.down()
 	}
 }
 
@@ -79,28 +113,68 @@ func TestAFileIsPushedWhollyBeforeOrAfterACheckpoint(t *testing.T) {
 	push.underWay()
 	j.start("checkpoint").succeeds()
 	push.succeeds()
-	for _, p := range j.services {
-		p.signal(syscall.SIGKILL)
-		p.wait()
-	}
+	j.kill()
 	j.up(1, 1).start("pull -o out.npy").succeeds()
 	j.holdsDense("out.npy", size, 1)
 }
 
+// The servers run in a namespace whose sysfs has three NUMA nodes, of which node 1 has memory but no CPU.
 func TestOneServerForEachNode(t *testing.T) {
 	j := local.newJob(t)
-	nodes, _ := filepath.Glob("/sys/devices/system/node/node*/cpu[0-9]*")
-	count := map[string]bool{}
-	for _, cpu := range nodes {
-		count[filepath.Dir(cpu)] = true
+	var allowed unix.CPUSet
+	require.NoError(t, unix.SchedGetaffinity(0, &allowed))
+	var cpus []string
+	for cpu := 0; len(cpus) < allowed.Count(); cpu++ {
+		if allowed.IsSet(cpu) {
+			cpus = append(cpus, fmt.Sprint(cpu))
+		}
 	}
-	j.meetAt(j.start("scheduler --listen %s:0 --workers 1 --servers %d", j.host, max(len(count), 1)).addr())
-	servers := j.start("server --per-numa-node --data data")
-	j.write("in.npy", ramp("tensor", 1<<18, 1))
+	cpuOf := map[string]string{"0": cpus[0], "1": "", "2": cpus[len(cpus)-1]}
+	for node, cpu := range cpuOf {
+		require.NoError(t, os.MkdirAll(j.path("nodes/node"+node), 0o700))
+		require.NoError(t, os.WriteFile(j.path("nodes/node"+node+"/cpulist"), []byte(cpu+"\n"), 0o600))
+	}
+	start := func() *process {
+		j.meetAt(j.start("scheduler --listen %s:0 --workers 1 --servers 2", j.host).addr())
+		j.under = []string{"unshare", "--user", "--map-root-user", "--mount", "sh", "-c", `mount --bind nodes /sys/devices/system/node && exec "$@"`, "sh"}
+		parent := j.start("server --per-numa-node --data data")
+		j.under = nil
+		parent.watch("the addresses of two servers", func() bool { return strings.Count(parent.stdout.String(), j.host) == 2 })
+		return parent
+	}
+	// serversOf gives the process of each node's server, and checks that it keeps to that node's CPU.
+	serversOf := func(parent *process) map[string]int {
+		pids := map[string]int{}
+		for _, pid := range children(parent.cmd.Process.Pid) {
+			arguments, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+			require.NoError(t, err)
+			node := regexp.MustCompile(`--numa-node=(\d)`).FindSubmatch(arguments)
+			require.NotNil(t, node, "%q", arguments)
+			status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+			require.NoError(t, err)
+			assert.Contains(t, string(status), "Cpus_allowed_list:\t"+cpuOf[string(node[1])]+"\n")
+			pids[string(node[1])] = pid
+		}
+		require.Equal(t, []string{"0", "2"}, slices.Sorted(maps.Keys(pids)))
+		return pids
+	}
+
+	parent := start()
+	serversOf(parent)
+	j.write("in.npy", ramp("tensor", 1<<20, 1))
 	j.start("push in.npy").succeeds()
-	servers.signal(syscall.SIGTERM)
-	assert.Contains(t, servers.succeeds(), j.host)
-	assert.Len(t, readCheckpoint(t, j.path("data"), 1)["tensor"], 1<<20)
+	parent.signal(syscall.SIGTERM)
+	parent.succeeds()
+	assert.FileExists(t, j.path("data/checkpoint-00000001/shard-1-of-2.json"))
+	assert.Len(t, readCheckpoint(t, j.path("data"), 1)["tensor"], 4<<20)
+
+	j.impatient()
+	parent = start()
+	pids := serversOf(parent)
+	require.NoError(t, syscall.Kill(pids["2"], syscall.SIGKILL))
+	parent.fails("the server on NUMA node 2 failed")
+	_, runs := parentOf(pids["0"])
+	assert.False(t, runs, "the other server is stopped")
 }
 
 func TestTLS(t *testing.T) {

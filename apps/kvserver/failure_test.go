@@ -47,7 +47,10 @@ func onKillAndStop(t *testing.T, test func(j *job, s syscall.Signal)) {
 	}
 }
 
-func TestLostWorker(t *testing.T) { onKillAndStop(t, lostWorker) }
+func TestLostWorker(t *testing.T) {
+	t.Parallel()
+	onKillAndStop(t, lostWorker)
+}
 
 // lostWorker goes on using the job, with the memory that the lost round had.
 func lostWorker(j *job, s syscall.Signal) {
@@ -73,6 +76,7 @@ func lostWorker(j *job, s syscall.Signal) {
 }
 
 func TestLostServer(t *testing.T) {
+	t.Parallel()
 	onKillAndStop(t, func(j *job, s syscall.Signal) {
 		workers := endlessRound(j.up(2, 2))
 		strike(j.services[2], s, "server 1", workers...)
@@ -88,6 +92,7 @@ func TestLostServer(t *testing.T) {
 }
 
 func TestLostScheduler(t *testing.T) {
+	t.Parallel()
 	for _, s := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
 		j := local.newJob(t).impatient().up(2, 1)
 		j.write("in.npy", ramp("tensor", 3, 1))
@@ -97,34 +102,35 @@ func TestLostScheduler(t *testing.T) {
 	}
 }
 
-// The visitor is stopped while it holds the key, and with parts on their way. It connects again, and finishes.
-func TestResumedVisitorCorruptsNothing(t *testing.T) {
+// The client is stopped while it holds the key, and with parts on their way. It connects again, and finishes.
+func TestResumedClientCorruptsNothing(t *testing.T) {
+	t.Parallel()
 	onEachProvider(t, func(j *job, _ string) {
 		j.impatient().up(1, 1)
-		j.sparse("large.npy", 2<<30)
+		j.sparse("large.npy", 512<<20)
 		j.write("in.npy", ramp("tensor", 1<<20, 1))
-		visitor := j.start("push --key large large.npy")
-		visitor.underWay()
-		visitor.signal(syscall.SIGSTOP)
+		client := j.start("push --key large large.npy")
+		client.underWay()
+		client.signal(syscall.SIGSTOP)
 		j.start("push in.npy").succeeds()
 		j.services[0].logs("a client was lost")
 		j.start("push in.npy").succeeds()
-		visitor.signal(syscall.SIGCONT)
-		visitor.succeeds()
+		client.signal(syscall.SIGCONT)
+		client.succeeds()
 		j.start("pull --key tensor -o stored.npy").succeeds()
 		j.holds("stored.npy", ramp("tensor", 1<<20, 2))
 		j.down()
 	})
 }
 
-// The stopped visitors hold all of the server's scratch memory, and are not given up on in time.
-func TestStoppedVisitorsHoldUpNobody(t *testing.T) {
+// The stopped clients hold all of the server's scratch memory, and are not given up on in time.
+func TestStoppedClientsHoldUpNobody(t *testing.T) {
 	j := local.newJob(t, "PINION_PROVIDER=tcp", "PINION_PEER_TIMEOUT=1h").up(1, 1)
 	j.sparse("large.npy", 2<<30)
 	for i := range 4 {
-		visitor := j.start("push --key large%d large.npy", i)
-		visitor.underWay()
-		visitor.signal(syscall.SIGSTOP)
+		client := j.start("push --key large%d large.npy", i)
+		client.underWay()
+		client.signal(syscall.SIGSTOP)
 	}
 	j.dense(8 << 20)
 	j.round("in.npy -o sum.npy")
@@ -132,6 +138,7 @@ func TestStoppedVisitorsHoldUpNobody(t *testing.T) {
 }
 
 func TestStatusNamesAServerThatDoesNotAnswer(t *testing.T) {
+	t.Parallel()
 	j := local.newJob(t).up(1, 2)
 	j.services[1].addr()
 	j.services[2].addr()

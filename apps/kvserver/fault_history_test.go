@@ -113,6 +113,9 @@ func (h *history) checkLinear() (operations int) {
 		if strings.HasPrefix(e.Key, "register") {
 			add(e)
 		}
+		if e.Op == "checkpoint" {
+			assert.NotNil(h.t, h.saved[uint64(e.Value)], "checkpoint %d was acknowledged, and is not whole", e.Value)
+		}
 		for i := 0; e.Op == "checkpoint" && i < registers; i++ {
 			read := e
 			read.Op, read.Key = "pull", fmt.Sprint("register ", i)

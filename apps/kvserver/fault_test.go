@@ -5,12 +5,14 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -23,6 +25,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/providers/all"
 )
@@ -38,6 +41,9 @@ type role struct {
 	input   io.Closer
 	log     output
 	started int
+	logged  int         // how much of the log earlier processes wrote
+	sent    []os.Signal // to the present process
+	ended   chan struct{}
 	stores  atomic.Int64 // when a call on the store last began and succeeded
 	rounds  atomic.Int64 // when a round with all workers last did
 }
@@ -46,6 +52,48 @@ func (r *role) process() *os.Process {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.cmd.Process
+}
+
+// signal sends s to the role's process, which may have just ended, and returns that process.
+func (r *role) signal(s os.Signal) *os.Process {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sent = append(r.sent, s)
+	_ = r.cmd.Process.Signal(s)
+	return r.cmd.Process
+}
+
+// dying reports whether the role's process was sent a signal that ends it.
+func (r *role) dying() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.ContainsFunc(r.sent, func(s os.Signal) bool { return s != syscall.SIGSTOP })
+}
+
+// A process may give up with one of these errors, because of a fault in another.
+var (
+	// A server that is told to stop cannot write a checkpoint without the other.
+	lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
+
+	joinFailed = regexp.MustCompile(`^$`)
+)
+
+// checkExit checks that the role's process had a reason to end as it did. The caller holds the role's mutex.
+func (f *faultJob) checkExit(r *role) {
+	status, log := r.cmd.ProcessState.Sys().(syscall.WaitStatus), r.log.String()[r.logged:]
+	terminated := slices.Contains(r.sent, os.Signal(syscall.SIGTERM))
+	var expected bool
+	switch {
+	case status.Signaled():
+		expected = slices.Contains(r.sent, os.Signal(status.Signal()))
+	case f.ending.Load():
+		expected = status.ExitStatus() == 0
+	case status.ExitStatus() == 0:
+		expected = terminated
+	case status.ExitStatus() == 1:
+		expected = terminated && lastCheckpointFailed.MatchString(log) || joinFailed.MatchString(log)
+	}
+	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }
 
 type faultJob struct {
@@ -61,6 +109,7 @@ type faultJob struct {
 // begin has the role's mutex held.
 func (f *faultJob) begin(r *role) io.Reader {
 	r.started++
+	r.sent, r.logged = nil, len(r.log.String())
 	r.cmd = exec.Command(r.command[0], r.command[1:]...)
 	r.cmd.Env, r.cmd.Stderr = slices.Concat(f.env, r.env, []string{fmt.Sprint("SEED=", r.started)}), &r.log
 	r.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
@@ -72,12 +121,15 @@ func (f *faultJob) begin(r *role) io.Reader {
 
 func (f *faultJob) supervise(r *role) {
 	out := f.begin(r)
+	r.ended = make(chan struct{})
 	f.running.Go(func() {
+		defer close(r.ended)
 		for {
 			f.listen(r, out)
-			_ = r.cmd.Wait() // It is killed often.
+			_ = r.cmd.Wait() // checkExit judges the state that it leaves.
 			time.Sleep(30 * time.Millisecond)
 			r.mu.Lock()
+			f.checkExit(r)
 			if f.ending.Load() {
 				r.mu.Unlock()
 				return
@@ -136,16 +188,15 @@ func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 	if spareServices && victim.listen != "" && (kind == "kill" || kind == "terminate") {
 		kind = "reset"
 	}
-	// The victim may have just ended by itself.
 	switch kind {
 	case "kill":
-		_ = p.Kill()
+		victim.signal(syscall.SIGKILL)
 	case "terminate":
-		_ = p.Signal(syscall.SIGTERM)
+		victim.signal(syscall.SIGTERM)
 	case "stop":
-		_ = p.Signal(syscall.SIGSTOP)
+		p = victim.signal(syscall.SIGSTOP)
 		time.Sleep(lasts)
-		_ = p.Signal(syscall.SIGCONT)
+		_ = p.Signal(syscall.SIGCONT) // It may have ended before it was stopped.
 	case "reset":
 		f.network.cut(p.Pid, victim.listen, 0)
 	case "darken":
@@ -155,23 +206,34 @@ func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 	return kind + " " + victim.name
 }
 
-// checkpoints asks for one after another, and records each as a read.
+// checkpoint asks for one, and records it as a read.
+func (f *faultJob) checkpoint(ctx context.Context) error {
+	c, err := kv.Visit(ctx, kv.Config{Scheduler: f.addr, Token: "test", PeerTimeout: peerTimeout, Providers: all.Providers()})
+	if err != nil {
+		return err
+	}
+	defer func() { assert.NoError(f.job.t, c.Close()) }()
+	version, at := c.Origin()
+	e := event{Op: "checkpoint", Version: version, Origin: at.UnixMicro(), Begin: now()}
+	saved, err := c.Checkpoint(ctx)
+	if err != nil {
+		return err
+	}
+	e.Value, e.End = int64(saved.Version), now()
+	// A call on the store tells whether the servers went back meanwhile.
+	if _, err = c.List(ctx); err == nil && saved.Bytes > 0 {
+		f.record(e)
+	}
+	return err
+}
+
+// checkpoints asks for one after another. One may fail only in the ways that a fault can cause.
 func (f *faultJob) checkpoints(ctx context.Context) {
-	cfg := kv.Config{Scheduler: f.addr, Token: "test", PeerTimeout: peerTimeout, Providers: all.Providers()}
 	for ; ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
-		c, err := kv.Visit(ctx, cfg)
-		if err != nil {
-			continue
-		}
-		version, at := c.Origin()
-		e := event{Op: "checkpoint", Version: version, Origin: at.UnixMicro(), Begin: now()}
-		saved, err := c.Checkpoint(ctx)
-		e.Value, e.End = int64(saved.Version), now()
-		// A call on the store tells whether the servers went back meanwhile.
-		if _, unsure := c.List(ctx); err == nil && unsure == nil && saved.Bytes > 0 {
-			f.record(e)
-		}
-		_ = c.Close()
+		err := f.checkpoint(ctx)
+		_, rolledBack := errors.AsType[*kv.RollbackError](err)
+		fromFault := rolledBack || errors.Is(err, core.ErrPeerLost) || errors.Is(err, core.ErrPeerLeft) || errors.Is(err, kv.ErrCheckpoint)
+		assert.True(f.job.t, err == nil || fromFault || ctx.Err() != nil, "a checkpoint failed: %v", err)
 	}
 }
 
@@ -227,10 +289,9 @@ func startFaultJob(t *testing.T) *faultJob {
 	t.Cleanup(func() {
 		f.ending.Store(true)
 		for _, r := range slices.Concat(f.services, f.others) {
-			if r.mu.Lock(); r.cmd != nil {
-				_ = r.cmd.Process.Kill()
+			if r.ended != nil {
+				r.signal(syscall.SIGKILL)
 			}
-			r.mu.Unlock()
 			log := r.log.String()
 			if assert.NotRegexp(t, `DATA RACE|goroutine \d+ `, log); t.Failed() {
 				t.Logf("%s:\n%s", r.name, log[max(len(log)-2000, 0):])
@@ -243,6 +304,7 @@ func startFaultJob(t *testing.T) *faultJob {
 
 // TestFaults takes FAULTS and SEED from the environment. The seed fixes the faults, and not the timing.
 func TestFaults(t *testing.T) {
+	t.Parallel()
 	faults, err := strconv.Atoi(cmp.Or(os.Getenv("FAULTS"), "36"))
 	require.NoError(t, err)
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("SEED"), "1"), 10, 64)
@@ -263,9 +325,10 @@ func TestFaults(t *testing.T) {
 	var saving sync.WaitGroup
 	defer saving.Wait()
 	defer stop()
-	saving.Go(func() { f.checkpoints(ctx) })
 
 	f.recovers("its start")
+	require.NoError(t, f.checkpoint(ctx), "before any fault")
+	saving.Go(func() { f.checkpoints(ctx) })
 	kinds := map[string]int{}
 	// The last quarter spares the services, so that what they leak adds up.
 	for i := 0; i < faults && !t.Failed(); i++ {
@@ -278,6 +341,8 @@ func TestFaults(t *testing.T) {
 	}
 	stop()
 	saving.Wait()
+	f.until("the workers that were struck to be replaced", func() bool { return !slices.ContainsFunc(f.others, (*role).dying) })
+	f.recovers("the last fault")
 	f.ending.Store(true)
 	for _, r := range f.others {
 		r.mu.Lock()
@@ -293,8 +358,14 @@ func TestFaults(t *testing.T) {
 		}, f.patience, 100*time.Millisecond, "%s has the descriptors, memfds and goroutines %v, and began with %v", r.name, &got, idle[i])
 	}
 	f.until("the workers to leave", func() bool { return f.status().Present == 0 })
+	require.NoError(t, f.checkpoint(t.Context()), "after the last fault")
 	for _, r := range slices.Backward(f.services) {
-		require.NoError(t, r.process().Signal(syscall.SIGTERM))
+		r.signal(syscall.SIGTERM)
+		select {
+		case <-r.ended:
+		case <-time.After(f.patience):
+			require.FailNow(t, r.name+" hung on SIGTERM")
+		}
 	}
 	f.running.Wait()
 	f.sweep(10)

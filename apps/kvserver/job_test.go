@@ -83,6 +83,16 @@ func (j *job) down() {
 	}
 }
 
+// kill ends every service at once, as a loss of power would.
+func (j *job) kill() {
+	for _, p := range j.services {
+		p.signal(syscall.SIGKILL)
+	}
+	for _, p := range j.services {
+		p.wait()
+	}
+}
+
 // round runs one worker for each command line, in rank order, and returns their reports.
 func (j *job) round(lines ...string) (reports []report) {
 	j.t.Helper()

@@ -1,3 +1,5 @@
+//go:build long
+
 package main
 
 import (
@@ -13,9 +15,6 @@ import (
 )
 
 func TestTensorOver2GiB(t *testing.T) {
-	if testing.Short() {
-		t.Skip("-short leaves out the tests that write gigabytes")
-	}
 	// Filling fresh pages takes most of the time, so the store is tried on one provider.
 	onEachProvider(t, func(j *job, provider string) { tensorOver2GiB(j, provider, provider == "shm") })
 }

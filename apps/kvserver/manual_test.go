@@ -1,10 +1,15 @@
 package main
 
 import (
+	"go/ast"
+	"go/parser"
+	"go/token"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -12,15 +17,32 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// stringLiterals lists those of a Go file, which is read from path if source is nil.
+func stringLiterals(t *testing.T, path string, source any) (texts []string) {
+	file, err := parser.ParseFile(token.NewFileSet(), path, source, parser.SkipObjectResolution)
+	require.NoError(t, err)
+	for node := range ast.Preorder(file) {
+		if literal, ok := node.(*ast.BasicLit); ok && literal.Kind == token.STRING {
+			text, err := strconv.Unquote(literal.Value)
+			require.NoError(t, err)
+			texts = append(texts, text)
+		}
+	}
+	return texts
+}
+
+// quotes reports whether message is part of one literal. A "…" in it stands for text that starts with a formatting verb.
+func quotes(message string, literals []string) bool {
+	return slices.ContainsFunc(literals, regexp.MustCompile(strings.ReplaceAll(regexp.QuoteMeta(message), "…", "%.*")).MatchString)
+}
+
 func TestTroubleshootingQuotesRealMessages(t *testing.T) {
 	const root = "../.."
-	var source strings.Builder
+	var literals []string
 	for _, dir := range []string{"apps", "core", "kv", "mempool", "providers"} {
 		require.NoError(t, filepath.WalkDir(filepath.Join(root, dir), func(path string, _ fs.DirEntry, err error) error {
 			if err == nil && strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go") {
-				var text []byte
-				text, err = os.ReadFile(path)
-				source.Write(text)
+				literals = append(literals, stringLiterals(t, path, nil)...)
 			}
 			return err
 		}))
@@ -31,8 +53,14 @@ func TestTroubleshootingQuotesRealMessages(t *testing.T) {
 	require.NotEmpty(t, rows)
 	for _, row := range rows {
 		for message := range strings.SplitSeq(string(row[1]), "`, `") {
-			pattern := strings.ReplaceAll(regexp.QuoteMeta(message), "…", "%.*")
-			assert.True(t, regexp.MustCompile(pattern).MatchString(source.String()), "nothing prints %q", message)
+			assert.True(t, quotes(message, literals), "nothing prints %q", message)
 		}
 	}
+}
+
+func TestACommentIsNoMessage(t *testing.T) {
+	literals := stringLiterals(t, "", `package p; const a, b = "%d bytes are pinned", "in vain" // the link is down`)
+	assert.True(t, quotes("… bytes are", literals))
+	assert.False(t, quotes("the link is down", literals))
+	assert.False(t, quotes("… in vain", literals))
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -21,7 +22,9 @@ import (
 // can have a budget of its own, as it would on its own host.
 func (j *job) pinnedWith(count int) int64 {
 	t := j.t
-	j.env = append(j.env, "PINION_TOKEN=test")
+	// Hundreds of workers share one emulated CPU, so any of them may be silent for a long time.
+	const patience = 10 * time.Minute
+	j.env = append(j.env, "PINION_TOKEN=test", fmt.Sprint("PINION_PEER_TIMEOUT=", patience))
 	j.services = []*process{j.start("scheduler --listen %s:0 --workers %d --servers 1", j.host, count)}
 	j.meetAt(j.services[0].addr())
 	j.services = append(j.services, j.start("server"))
@@ -38,6 +41,7 @@ func (j *job) pinnedWith(count int) int64 {
 	all(func(i int) (err error) {
 		workers[i], err = kv.Join(t.Context(), kv.Config{
 			Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}, PinBudget: 4 << 20, Logger: log,
+			PeerTimeout: patience, JoinTimeout: patience,
 		})
 		return err
 	})

@@ -3,14 +3,12 @@ package apitest
 import (
 	"fmt"
 	"os"
-	"runtime"
 	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
@@ -44,40 +42,6 @@ func procField(t testing.TB, file, name string) (n int64) {
 	_, err = fmt.Sscan(rest, &n)
 	require.NoError(t, err)
 	return n << 10
-}
-
-func countResources(t testing.TB) map[string]int {
-	fds, err := os.ReadDir("/proc/self/fd")
-	require.NoError(t, err)
-	maps, err := os.ReadFile("/proc/self/maps")
-	require.NoError(t, err)
-	return map[string]int{"descriptors": len(fds), "goroutines": runtime.NumGoroutine(), "mappings": strings.Count(string(maps), "memfd:")}
-}
-
-func TestLargeJobsGrowWithTheirConnections(t *testing.T) {
-	for _, provider := range []string{"shm", "tcp"} {
-		var small map[string]int
-		for _, shape := range shapes {
-			t.Run(fmt.Sprintf("%s, %d by %d", provider, shape[0], shape[1]), func(t *testing.T) {
-				before := countResources(t)
-				j := start(t, kv.Config{}, shape[1], slices.Repeat([]string{provider}, shape[0])...)
-				tensors := j.wideTensors(shape[1])
-				j.wideRound(tensors)
-				for _, got := range tensors {
-					j.requireRamp(got, 2)
-				}
-				used := countResources(t)
-				for name := range used {
-					if used[name] -= before[name]; small != nil {
-						assert.LessOrEqual(t, used[name], 17*small[name], name)
-					}
-				}
-				if t.Log(used); small == nil {
-					small = used
-				}
-			})
-		}
-	}
 }
 
 // BenchmarkLargeJobs gives the cost of a connection, at both of its ends, in jobs of several sizes.

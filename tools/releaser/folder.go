@@ -39,12 +39,8 @@ func (f folder) run(ctx context.Context, name string, args ...string) (string, e
 	return strings.TrimSpace(string(out)), err
 }
 
-// runAll stops at the first command that fails.
-func (f folder) runAll(ctx context.Context, commands ...[]string) error {
-	for _, c := range commands {
-		if _, err := f.run(ctx, c[0], c[1:]...); err != nil {
-			return err
-		}
-	}
-	return nil
+// do runs a command whose output is of no use.
+func (f folder) do(ctx context.Context, name string, args ...string) error {
+	_, err := f.run(ctx, name, args...)
+	return err
 }

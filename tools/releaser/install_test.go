@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"cmp"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -14,8 +13,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
-
-var python = cmp.Or(os.Getenv("PYTHON"), "python3")
 
 // A user has only the URL of a released repository, or what "make dist" wrote.
 type user struct {
@@ -34,22 +31,27 @@ func testdata(t *testing.T, name string) string {
 	return path
 }
 
-// program makes a module of a file in testdata, with the latest of all that it imports, and builds it.
-func (u user) program(t *testing.T, source string) place {
+// program makes a module of a file in testdata, and builds it. It gets the named modules, and the latest of any others.
+func (u user) program(t *testing.T, source string, modules ...string) place {
 	p := u.home(t).at(".", "CGO_ENABLED=1")
 	p.must("cp", testdata(t, source), "main.go")
 	p.must("go", "mod", "init", "example.com/program")
-	p.must("go", "mod", "tidy")
+	p.must("go", append([]string{"get", "."}, modules...)...)
 	p.must("go", "build")
 	return p
 }
 
-func (u user) goInstall(t *testing.T) {
+func (u user) installPrograms(t *testing.T, version string) place {
 	p := u.home(t)
 	for _, app := range []string{"kvserver", "bench"} {
-		p.at(".", "GOBIN="+p.file("bin")).must("go", "install", pinion+"/apps/"+app+"@latest")
+		p.at(".", "GOBIN="+p.file("bin")).must("go", "install", pinion+"/apps/"+app+"@"+version)
 	}
 	p.must("install", "-D", u.repo.file("tools/demo"), "tools/demo")
+	return p
+}
+
+func (u user) goInstall(t *testing.T) {
+	p := u.installPrograms(t, "latest")
 	u.checkPrograms(p)
 
 	worker := u.program(t, "worker.go")
@@ -60,8 +62,9 @@ func (u user) goInstall(t *testing.T) {
 	assert.Contains(t, withCgo(worker, "."), "runtime/cgo")
 }
 
-func (u user) archiveAndWheel(t *testing.T) {
-	maker := u.repo.clone(t).at(".", "PYTHON="+python)
+func (u user) dist(t *testing.T) {
+	maker := u.repo.clone(t)
+	maker.must("ln", "-s", filepath.Join(checkout(t), ".cache"))
 	maker.must("tools/dist")
 	name := "pinion-" + u.versions["apps/kvserver"] + "-linux-" + runtime.GOARCH
 	home := u.home(t)
@@ -75,17 +78,21 @@ func (u user) archiveAndWheel(t *testing.T) {
 	p.must("cc", maker.file("python/examples/sum.c"), "-Iinclude", "-Llib", "-Wl,-rpath,"+p.file("lib"), "-lpinion", "-o", "sum")
 	round(p, "the mean runs from 0.5 to 65535.5", "./sum")
 
-	u.checkPip(p, "--find-links", maker.file("dist"), "pinion")
+	u.checkPip(t, "--only-binary", "pinion", "--find-links", maker.file("dist"), "pinion")
+	u.checkPip(t, maker.file("dist/pinion-"+strings.TrimPrefix(u.versions["python"], "v")+".tar.gz"))
 }
 
 func (u user) pipFromGit(t *testing.T) {
-	p := u.home(t)
-	p.at(".", "GOBIN="+p.file("bin")).must("go", "install", pinion+"/apps/kvserver@"+u.versions["apps/kvserver"])
-	u.checkPip(p, "git+file://"+u.repo.path+"@python/"+u.versions["python"]+"#subdirectory=python")
+	u.checkPip(t, "git+file://"+u.repo.path+"@python/"+u.versions["python"]+"#subdirectory=python")
 }
 
 // checkPrograms runs the main job on p's bin/kvserver and bin/bench.
 func (u user) checkPrograms(p place) {
+	u.checkVersions(p)
+	assert.Contains(p.t, p.must("tools/demo"), "Both workers have the right sums.")
+}
+
+func (u user) checkVersions(p place) {
 	var reported struct {
 		Modules []struct{ Path, Version string }
 	}
@@ -97,13 +104,21 @@ func (u user) checkPrograms(p place) {
 		assert.Equal(p.t, u.versions[dir], m.Version, dir)
 	}
 	assert.Subset(p.t, dirs, []string{"apps/kvserver", "core", "kv", "mempool", "providers/all", "providers/shm"})
-	assert.Contains(p.t, p.must("tools/demo"), "Both workers have the right sums.")
 }
 
-func (u user) checkPip(p place, what ...string) {
-	p.must(python, append([]string{"-m", "pip", "install", "--no-index", "--no-cache-dir", "--target", "site"}, what...)...)
-	assert.DirExists(p.t, p.file("site/pinion-"+strings.TrimPrefix(u.versions["python"], "v")+".dist-info"))
-	round(p.at(".", "PYTHONPATH="+p.file("site")), "[1.0, 0.5]", python, testdata(p.t, "worker.py"))
+// checkPip installs into a new virtual environment, and runs a job with nothing but what pip put there.
+func (u user) checkPip(t *testing.T, what ...string) {
+	p, tools := u.home(t), filepath.Join(checkout(t), ".cache/wheel")
+	p.must(tools+"/bin/python", "-m", "venv", "--without-pip", ".")
+	// There may be no package index, so pip and the build backend are borrowed from the tools for this one command.
+	borrowing := p.at(".", "PYTHONPATH="+p.must(tools+"/bin/python", "-c", "import site; print(site.getsitepackages()[0])"))
+	// With the wheel's own compiler flags, most packages are in Go's build cache already.
+	borrowing.must(checkout(t)+"/tools/target", append([]string{p.must("uname", "-m"), "bin/python", "-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-build-isolation"}, what...)...)
+
+	installed := p.must("bin/python", "-c", "import importlib.metadata as m; print(m.version('pinion'))")
+	assert.Equal(t, u.versions["python"], "v"+installed)
+	u.checkVersions(p)
+	round(p, "[1.0, 0.5]", "bin/python", testdata(t, "worker.py"))
 }
 
 // round runs two workers against p's bin/kvserver. Each gets the argument scheduler=ADDRESS.

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -13,13 +14,32 @@ import (
 
 const pinion = "github.com/pinion-ps/pinion"
 
+func checkout(t *testing.T) string {
+	path, err := filepath.Abs("../..")
+	require.NoError(t, err)
+	return path
+}
+
+// TestInstallFromACommit is a user who has only the repository's URL, and the commit that is checked out here.
+func TestInstallFromACommit(t *testing.T) {
+	t.Parallel()
+	repo := place{folder{path: checkout(t)}, t}.clone(t)
+	require.Empty(t, repo.stalePins(), "\"go install\" at HEAD would not get the current code of these modules\ncommit your changes, and run: tools/release --pin")
+	env, err := fetchFrom(t.Context(), repo.folder, pinion, t.TempDir())
+	require.NoError(t, err)
+	u, commit := user{repo: repo, env: env}, repo.must("git", "rev-parse", "HEAD")
+
+	p := u.installPrograms(t, commit)
+	assert.Contains(t, p.must("tools/demo"), "Both workers have the right sums.")
+	worker := u.program(t, "worker.go", pinion+"/kv@"+commit, pinion+"/providers/all@"+commit)
+	round(p, "[1 0.5]", worker.file("program"))
+}
+
 // unreleasedClone clones the checkout as it is now, committed or not, without any trace of its own releases.
 func unreleasedClone(t *testing.T) place {
-	checkout, err := filepath.Abs("../..")
-	require.NoError(t, err)
 	snapshot := emptyPlace(t)
 	snapshot.must("git", "init", "--quiet")
-	snapshot.must("git", "--work-tree", checkout, "add", "--all")
+	snapshot.must("git", "--work-tree", checkout(t), "add", "--all")
 	snapshot.must("git", "checkout-index", "--all")
 	hashes := regexp.MustCompile(`(?m)^` + regexp.QuoteMeta(pinion) + `/.*\n`)
 	for name := range strings.FieldsSeq(snapshot.must("git", "ls-files", "*go.sum")) {
@@ -31,8 +51,9 @@ func unreleasedClone(t *testing.T) place {
 
 // TestPinion releases a clone twice, so that its modules have different versions, and then is its user.
 func TestPinion(t *testing.T) {
+	t.Parallel()
 	repo := unreleasedClone(t)
-	modules, err := readWorkspace(repo.path)
+	layers, err := readWorkspace(repo.path)
 	require.NoError(t, err)
 	versions := map[string]string{}
 	tags := func() (list []string) {
@@ -43,7 +64,7 @@ func TestPinion(t *testing.T) {
 	}
 
 	repo.must("tools/release")
-	for _, m := range modules {
+	for _, m := range slices.Concat(layers...) {
 		versions[m.dir] = "v0.1.0"
 	}
 	require.ElementsMatch(t, tags(), repo.newTags())
@@ -61,7 +82,7 @@ func TestPinion(t *testing.T) {
 	require.NoError(t, err)
 	u := user{repo: repo, env: env, versions: versions}
 	for name, test := range map[string]func(*testing.T){
-		"go install": u.goInstall, "archive and wheel": u.archiveAndWheel, "pip from git": u.pipFromGit, "core and mempool are light": u.light,
+		"go install": u.goInstall, "archive, wheel and sdist": u.dist, "pip from git": u.pipFromGit, "core and mempool are light": u.light,
 		"a break is refused": func(t *testing.T) {
 			p := repo.clone(t)
 			require.NoError(t, os.Remove(p.file("providers/all/added.go")))

@@ -13,7 +13,7 @@ import (
 
 const firstVersion = "v0.1.0"
 
-// A step releases one module.
+// A step gives a module's version after the release. If the reason is empty, that is the version it already has.
 type step struct {
 	module
 	version, reason string
@@ -21,22 +21,17 @@ type step struct {
 
 func (s step) tag() string { return s.dir + "/" + s.version }
 
-// plan chooses the modules to release, in their order, and their versions. It reports the breaks of all at once.
+// plan gives a step for each module, in their order. It reports the breaks of all at once.
 func plan(ctx context.Context, clone folder, head string, modules []module) ([]step, error) {
 	var steps []step
 	var refusals []error
 	for _, m := range modules {
 		s, err := planModule(ctx, clone, head, m, steps)
-		if err != nil {
-			refusals = append(refusals, err)
-		} else if s.version != "" {
-			steps = append(steps, s)
-		}
+		steps, refusals = append(steps, s), append(refusals, err)
 	}
 	return steps, errors.Join(refusals...)
 }
 
-// planModule gives a step with no version if m needs no release.
 func planModule(ctx context.Context, clone folder, head string, m module, earlier []step) (step, error) {
 	last, err := lastVersion(ctx, clone, m)
 	if err != nil || last == "" {
@@ -52,10 +47,10 @@ func planModule(ctx context.Context, clone folder, head string, m module, earlie
 	}
 	if changed == "" {
 		// "go install" takes a fix in a library only once the program's go.mod asks for it.
-		if i := slices.IndexFunc(earlier, func(s step) bool { return slices.Contains(m.requires, s.path) }); i >= 0 {
+		if i := slices.IndexFunc(earlier, func(s step) bool { return s.reason != "" && m.needs(s.module) }); i >= 0 {
 			return step{m, next(last, false), "follows " + earlier[i].dir}, nil
 		}
-		return step{}, nil
+		return step{m, last, ""}, nil
 	}
 
 	changes, err := apiChanges(ctx, clone, m, "refs/tags/"+tag, head)

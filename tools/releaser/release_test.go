@@ -28,7 +28,7 @@ func toy(t *testing.T) place {
 		"lib/go.mod":         "module " + prefix + "lib" + language + "require " + prefix + "base v0.1.0\n",
 		"lib/a.go":           "package lib\nimport \"" + prefix + "base\"\nfunc Size() int { return base.Size() }\n",
 		"app/go.mod":         "module " + prefix + "app" + language + "require " + prefix + "lib v0.1.0\nrequire " + prefix + "base v0.1.0 // indirect\n",
-		"app/a.go":           "package main\nimport \"" + prefix + "lib\"\nfunc main() { lib.Size() }\n",
+		"app/a.go":           "package main\nimport \"fmt\"\nimport \"" + prefix + "lib\"\nfunc main() { fmt.Print(lib.Size()) }\n",
 		"app/pyproject.toml": "[project]\nversion = \"0.0.0\"\n",
 	} {
 		p.write(name, text)
@@ -40,18 +40,19 @@ func toy(t *testing.T) place {
 
 func (p place) release() []string {
 	p.t.Helper()
-	require.NoError(p.t, release(p.t.Context(), p.folder, false, io.Discard))
+	require.NoError(p.t, apply(p.t.Context(), p.folder, release, false, io.Discard))
 	require.Empty(p.t, p.must("git", "status", "--porcelain"))
 	return p.newTags()
 }
 
 func TestVersionsFollowWhatChanged(t *testing.T) {
+	t.Parallel()
 	p := toy(t)
 	p.must("git", "checkout", "--quiet", "--detach")
 	before := p.state()
 	var out strings.Builder
-	require.NoError(t, release(t.Context(), p.folder, true, &out))
-	assert.Regexp(t, `(?s)^base/v0.1.0 .*\nlib/v0.1.0 .*\napp/v0.1.0 .*\nlone/v0.1.0 `, out.String())
+	require.NoError(t, apply(t.Context(), p.folder, release, true, &out))
+	assert.Regexp(t, `(?s)^base/v0.1.0 .*\nlone/v0.1.0 .*\nlib/v0.1.0 .*\napp/v0.1.0 `, out.String())
 	require.Equal(t, before, p.state(), "after a dry run")
 
 	assert.Equal(t, []string{"app/v0.1.0", "base/v0.1.0", "lib/v0.1.0", "lone/v0.1.0"}, p.release())
@@ -77,6 +78,7 @@ func TestVersionsFollowWhatChanged(t *testing.T) {
 }
 
 func TestRefusalsChangeNothing(t *testing.T) {
+	t.Parallel()
 	released := toy(t)
 	released.release()
 	edit := func(name, from, to string) func(place) {
@@ -107,7 +109,7 @@ func TestRefusalsChangeNothing(t *testing.T) {
 			p := released.clone(t)
 			change(p)
 			before := p.state()
-			assert.ErrorContains(t, release(t.Context(), p.folder, false, io.Discard), want)
+			assert.ErrorContains(t, apply(t.Context(), p.folder, release, false, io.Discard), want)
 			assert.Equal(t, before, p.state())
 		})
 	}

@@ -16,7 +16,7 @@ type place struct {
 }
 
 func emptyPlace(t *testing.T, env ...string) place {
-	return place{folder{path: t.TempDir()}.with(plainGit...).with("GOWORK=").with(env...), t}
+	return place{folder{path: t.TempDir()}.with(plainGit("Tester", "tester@example.com")...).with("GOWORK=").with(env...), t}
 }
 
 func (p place) must(name string, args ...string) string {

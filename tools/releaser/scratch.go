@@ -2,29 +2,62 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
-// scratchClone checks head out under scratch. Go commands that run in it take the repository's modules from it.
-func scratchClone(ctx context.Context, repo folder, head, scratch, repository string) (folder, error) {
-	clone := folder{filepath.Join(scratch, "clone"), repo.env}
-	if _, err := repo.run(ctx, "git", "clone", "--quiet", "--no-checkout", "--template=", ".", clone.path); err != nil {
-		return folder{}, err
-	}
-	clone = clone.with(plainGit...).with("GOWORK=")
-	if _, err := clone.run(ctx, "git", "checkout", "--quiet", "-B", "release", head); err != nil {
-		return folder{}, err
-	}
-	env, err := fetchFrom(ctx, clone, repository, filepath.Join(scratch, "modules"))
-	return clone.with(env...), err
+// A scratch is a clone of the repository in which changes are rehearsed. Go commands that run in it take the
+// repository's modules from it, so nothing needs to be published first.
+type scratch struct {
+	folder
+	head   string // the commit that was cloned
+	layers [][]module
 }
 
-// plainGit keeps the user's hooks, signing and line endings out of a rehearsal.
-var plainGit = []string{
-	"GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_CONFIG_NOSYSTEM=1",
-	"GIT_AUTHOR_NAME=release", "GIT_AUTHOR_EMAIL=release@invalid", "GIT_COMMITTER_NAME=release", "GIT_COMMITTER_EMAIL=release@invalid",
+func (s scratch) modules() []module { return slices.Concat(s.layers...) }
+
+// newScratch clones repo into dir. It refuses a repository with uncommitted changes.
+func newScratch(ctx context.Context, repo folder, dir string) (s scratch, err error) {
+	status, err := repo.run(ctx, "git", "status", "--porcelain", "--untracked-files=normal")
+	if err != nil {
+		return s, err
+	}
+	if status != "" {
+		return s, fmt.Errorf("these changes are not committed, so no version would hold them:\n%s\ncommit or remove them", status)
+	}
+	if s.head, err = repo.run(ctx, "git", "rev-parse", "HEAD"); err != nil {
+		return s, err
+	}
+	if s.layers, err = readWorkspace(repo.path); err != nil {
+		return s, err
+	}
+	author, err := repo.run(ctx, "git", "var", "GIT_AUTHOR_IDENT") // NAME <EMAIL> TIME
+	if err != nil {
+		return s, err
+	}
+	name, rest, _ := strings.Cut(author, " <")
+	email, _, _ := strings.Cut(rest, ">")
+	s.folder = folder{filepath.Join(dir, "clone"), repo.env}.with(plainGit(name, email)...).with("GOWORK=")
+	if err := repo.do(ctx, "git", "clone", "--quiet", "--no-checkout", "--template=", ".", s.path); err != nil {
+		return s, err
+	}
+	if err := s.do(ctx, "git", "checkout", "--quiet", "-B", "release", s.head); err != nil {
+		return s, err
+	}
+	env, err := fetchFrom(ctx, s.folder, s.layers[0][0].repository(), filepath.Join(dir, "modules"))
+	s.folder = s.with(env...)
+	return s, err
+}
+
+// plainGit gives the variables that keep the user's hooks, signing and line endings out of a rehearsal.
+func plainGit(name, email string) []string {
+	return []string{
+		"GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_CONFIG_NOSYSTEM=1",
+		"GIT_AUTHOR_NAME=" + name, "GIT_AUTHOR_EMAIL=" + email, "GIT_COMMITTER_NAME=" + name, "GIT_COMMITTER_EMAIL=" + email,
+	}
 }
 
 // fetchFrom gives the variables with which Go fetches the repository's modules from clone, into a new module cache.

@@ -14,10 +14,12 @@ import (
 
 // A module is one that go.work uses.
 type module struct {
-	dir      string   // from the top of the repository, and the prefix of its tags
-	path     string   // its import path
-	requires []string // the paths in its go.mod
+	dir      string            // from the top of the repository, and the prefix of its tags
+	path     string            // its import path
+	requires map[string]string // the versions in its go.mod, by path
 }
+
+func (m module) needs(other module) bool { return m.requires[other.path] != "" }
 
 func (m module) repository() string { return strings.TrimSuffix(m.path, "/"+m.dir) }
 
@@ -29,8 +31,8 @@ func parse[File any](name string, parser func(string, []byte, modfile.VersionFix
 	return parser(name, text, nil)
 }
 
-// readWorkspace lists the modules, each after those that it requires.
-func readWorkspace(root string) ([]module, error) {
+// readWorkspace gives the modules in layers. A module requires siblings only from the layers before its own.
+func readWorkspace(root string) ([][]module, error) {
 	work, err := parse(filepath.Join(root, "go.work"), modfile.ParseWork)
 	if err != nil {
 		return nil, err
@@ -46,7 +48,7 @@ func readWorkspace(root string) ([]module, error) {
 		}
 		modules = append(modules, m)
 	}
-	return inDependencyOrder(modules)
+	return inLayers(modules)
 }
 
 func readModule(root, dir string) (module, error) {
@@ -60,27 +62,35 @@ func readModule(root, dir string) (module, error) {
 	if len(file.Replace) > 0 {
 		return module{}, fmt.Errorf("%s/go.mod replaces %s, which \"go install\" refuses and users' builds ignore\nmove the line to go.work", dir, file.Replace[0].Old.Path)
 	}
-	m := module{dir: dir, path: file.Module.Mod.Path}
+	m := module{dir: dir, path: file.Module.Mod.Path, requires: map[string]string{}}
 	for _, r := range file.Require {
-		m.requires = append(m.requires, r.Mod.Path)
+		m.requires[r.Mod.Path] = r.Mod.Version
 	}
 	return m, nil
 }
 
-func inDependencyOrder(waiting []module) (ordered []module, err error) {
-	for len(waiting) > 0 {
-		i := slices.IndexFunc(waiting, func(m module) bool {
-			return !slices.ContainsFunc(waiting, func(other module) bool { return slices.Contains(m.requires, other.path) })
-		})
-		if i < 0 {
-			var dirs []string
-			for _, m := range waiting {
-				dirs = append(dirs, m.dir)
+func inLayers(modules []module) (layers [][]module, err error) {
+	for len(modules) > 0 {
+		var ready, waiting []module
+		for _, m := range modules {
+			if slices.ContainsFunc(modules, m.needs) {
+				waiting = append(waiting, m)
+			} else {
+				ready = append(ready, m)
 			}
-			return nil, fmt.Errorf("the requirements of %s hold a cycle, so none can be tagged first\nremove the import that points up, and run tools/tidy", strings.Join(dirs, ", "))
 		}
-		ordered = append(ordered, waiting[i])
-		waiting = slices.Delete(waiting, i, i+1)
+		if len(ready) == 0 {
+			return nil, fmt.Errorf("the requirements of %s hold a cycle, so none can be tagged first\nremove the import that points up, and run tools/tidy", folders(waiting))
+		}
+		layers, modules = append(layers, ready), waiting
 	}
-	return ordered, nil
+	return layers, nil
+}
+
+func folders(modules []module) string {
+	var dirs []string
+	for _, m := range modules {
+		dirs = append(dirs, m.dir)
+	}
+	return strings.Join(dirs, ", ")
 }

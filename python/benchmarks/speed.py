@@ -144,10 +144,10 @@ def push_pull(worker: pinion.Worker, tensor: torch.Tensor) -> None:
     worker.push_pull({"gradient": tensor})
 
 
-def reduce_as(rank: int, options: argparse.Namespace, meeting: str, schedulers: dict[str, str]) -> None:
+def reduce_as(rank: int, options: argparse.Namespace, rendezvous: str, schedulers: dict[str, str]) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     workers = {provider: pinion.Worker(address, provider=provider) for provider, address in schedulers.items()}
     for label, size in SIZES.items():
         tensors = {"pool": pinion.empty(size // 4, torch.float32), "ordinary": torch.empty(size // 4)}
@@ -168,7 +168,7 @@ def reduce_as(rank: int, options: argparse.Namespace, meeting: str, schedulers: 
 def push_pulls(options: argparse.Namespace) -> None:
     print("Push-pull by 2 workers and 1 server, beside Gloo's all_reduce: median µs, and times as fast as Gloo", flush=True)
     with contextlib.ExitStack() as stack:
-        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting").as_uri()
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous").as_uri()
         schedulers = {provider: stack.enter_context(pinion.Scheduler(workers=2)).address for provider in ("shm", "tcp")}
         for provider, address in schedulers.items():
             server = subprocess.Popen(
@@ -178,7 +178,7 @@ def push_pulls(options: argparse.Namespace) -> None:
             stack.enter_context(server)
             stack.callback(server.terminate)
         for rank in range(2):
-            stack.enter_context(running(reduce_as, rank, options, meeting, schedulers))
+            stack.enter_context(running(reduce_as, rank, options, rendezvous, schedulers))
 
 
 def main() -> None:

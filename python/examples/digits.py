@@ -56,10 +56,10 @@ def fit(model: nn.Module, rank: int, options: argparse.Namespace) -> None:
             print(f"epoch {epoch + 1}: {accuracy:.1%} of the held-out digits are right", flush=True)
 
 
-def train(rank: int, options: argparse.Namespace, meeting: str, scheduler: str | None) -> None:
+def train(rank: int, options: argparse.Namespace, rendezvous: str, scheduler: str | None) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=options.workers)
+    torch.distributed.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=options.workers)
     model = DistributedDataParallel(network(), bucket_cap_mb=0.1)  # Small buckets suit a small model.
     with contextlib.ExitStack() as stack:
         if scheduler:
@@ -82,12 +82,12 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="where to write the weights")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting").as_uri()
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous").as_uri()
         address = None
         if options.backend == "pinion":
             address = stack.enter_context(pinion.Scheduler(workers=options.workers)).address
             stack.enter_context(pinion.Server(address))
-        spawn(train, (options, meeting, address), options.workers)  # type: ignore[no-untyped-call]
+        spawn(train, (options, rendezvous, address), options.workers)  # type: ignore[no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ typedef enum pinion_role {
 
 /*
  * Joins a job, or as its scheduler starts one. A worker waits for all servers and workers, and
- * a server or a visitor for all servers.
+ * a server or a client for all servers.
  *
  * settings is NULL, or a list that ends with NULL. Each is "NAME=VALUE", named as the flags of
  * kvserver: "scheduler=node0:7070", "rank=1", "gpu=0". A scheduler takes "listen", "workers",

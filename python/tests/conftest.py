@@ -1,4 +1,4 @@
-"""tools/test-python installs the wheel, and sets PINION_TEST_BIN to the folder of the programs and stand-ins."""
+"""tools/test installs the wheel, and sets PINION_TEST_BIN to the folder of the wheels and the stand-ins."""
 
 import contextlib
 import os

@@ -11,6 +11,7 @@ import numpy as np
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BIN = Path(os.environ["PINION_TEST_BIN"])
+KVSERVER = Path(sys.executable).with_name("kvserver")  # the command that pip installed
 
 
 class Job(NamedTuple):

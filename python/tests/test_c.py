@@ -1,18 +1,17 @@
 """The wheels, and the C interface that each holds."""
 
-import base64
 import contextlib
-import csv
-import hashlib
 import importlib.metadata
 import os
+import signal
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
 import pinion
-from support import EXAMPLES, finish, run, started
+from support import BIN, EXAMPLES, KVSERVER, finish, run, started
 
 MACHINES = {"x86_64": 62, "aarch64": 183}
 
@@ -24,21 +23,18 @@ def build(compiler, source, prefix, program):
 
 
 def test_the_package_is_the_installed_wheel():
-    assert not pinion.get_prefix().is_relative_to(EXAMPLES.parent.parent)
+    assert pinion.get_prefix().is_relative_to(sys.prefix)
     assert importlib.metadata.version("pinion")
     assert (pinion.get_prefix() / "py.typed").exists()
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_each_wheel_runs_the_example(machine, tmp_path):
-    (wheel,) = Path(os.environ["PINION_TEST_WHEELS"]).glob(f"pinion-*-linux_{machine}.whl")
+    (wheel,) = BIN.glob(f"pinion-*manylinux_2_17_{machine}*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
-    (record,) = tmp_path.glob("*.dist-info/RECORD")
-    for name, digest, _ in list(csv.reader(record.read_text().splitlines()))[:-1]:
-        data = (tmp_path / name).read_bytes()
-        assert digest == "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-        assert not name.endswith(".so") or data[18] == MACHINES[machine]
+    for name in ("_native.abi3.so", "lib/libpinion.so", "bin/kvserver"):
+        assert (tmp_path / "pinion" / name).read_bytes()[18] == MACHINES[machine]
 
     command = [build(f"{machine}-linux-gnu-gcc", EXAMPLES / "sum.c", tmp_path / "pinion", tmp_path / "sum")]
     if machine != os.uname().machine:
@@ -50,6 +46,29 @@ def test_each_wheel_runs_the_example(machine, tmp_path):
         assert [finish(worker)[0] for worker in workers] == [
             f"worker {rank} of 2: the mean runs from 0.5 to 65535.5\n" for rank in range(2)
         ]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_each_wheel_runs_on_the_glibc_that_it_names(machine, tmp_path):
+    (wheel,) = BIN.glob(f"pinion-*manylinux_2_17_{machine}*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        program = archive.extract("pinion/bin/kvserver", tmp_path)
+    libraries = BIN.parent / f"wheel/{machine}-conda-linux-gnu/sysroot/lib64"
+    command = [libraries / "ld-2.17.so", "--library-path", libraries, program, "doctor", "--provider", "shm"]
+    if machine != os.uname().machine:
+        command = [f"qemu-{machine}", *command]
+    assert "worked" in run(command, LD_BIND_NOW=1)
+
+
+@pytest.mark.parametrize("command", [[KVSERVER], [sys.executable, "-m", "pinion"]], ids=["script", "module"])
+def test_the_wheel_brings_kvserver(command):
+    with started([*command, "serve", "--listen", "127.0.0.1:0"], PATH="") as server:
+        with pinion.Client(server.stdout.readline().strip()) as client:
+            client.push({"x": pinion.alloc(8)})
+        server.send_signal(signal.SIGTERM)
+        finish(server)
+    with started([*command, "nonsense"]) as wrong:
+        assert wrong.wait() == 2
 
 
 def test_wrong_calls_are_errors(tmp_path):

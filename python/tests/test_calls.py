@@ -13,11 +13,11 @@ def test_store(start, provider):
     job = start(workers=2, servers=2, provider=provider)
     for worker in job.workers:
         worker.push({"w": ramp(300_000), "b": ramp(3)})
-    with pinion.Client(job.address, provider=provider) as visitor:
+    with pinion.Client(job.address, provider=provider) as client:
         weights, bias = pinion.empty(300_000), np.empty(3, np.float32)
-        visitor.start_push({"b": ramp(3, 7)}, set=True).wait()
-        visitor.start_pull({"w": weights, "b": bias}).wait()
-        assert visitor.stats()["providers"] == [provider]
+        client.start_push({"b": ramp(3, 7)}, set=True).wait()
+        client.start_pull({"w": weights, "b": bias}).wait()
+        assert client.stats()["providers"] == [provider]
     np.testing.assert_array_equal(weights, ramp(300_000, 2))
     np.testing.assert_array_equal(bias, ramp(3, 7))
 

@@ -24,7 +24,7 @@ def test_weights_match_gloo(tmp_path):
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "meeting").as_uri(), rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "rendezvous").as_uri(), rank=0, world_size=1)
     yield DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
     torch.distributed.destroy_process_group()
 

@@ -34,6 +34,6 @@ def test_a_failed_plugin_raises_its_last_words(start, plugins, tmp_path):
     broken.chmod(0o700)
     with (
         pytest.raises(pinion.Error, match='exited with status 3; its last words were "no driver"'),
-        pinion.Client(job.address, provider="unix", plugin_dir=tmp_path, timeout=60) as visitor,
+        pinion.Client(job.address, provider="unix", plugin_dir=tmp_path, timeout=60) as client,
     ):
-        visitor.push({"w": ramp(3)})
+        client.push({"w": ramp(3)})

@@ -101,7 +101,7 @@ def test_a_program_that_ends_without_closing(ending, error):
             assert finish(process) == ("", "")
 
 
-@pytest.mark.parametrize(("folders", "cause"), [("gpu", "CUDA_ERROR_NO_DEVICE"), ("old-cuda:gpu", "lacks")])
+@pytest.mark.parametrize(("folders", "cause"), [("none", "CUDA"), ("gpu", "CUDA_ERROR_NO_DEVICE"), ("old-cuda:gpu", "lacks")])
 def test_only_gpu_memory_is_unavailable_without_a_driver(start, folders, cause):
     source = """
         import sys, pinion, fserver_lib
@@ -115,6 +115,7 @@ def test_only_gpu_memory_is_unavailable_without_a_driver(start, folders, cause):
             print(error)
     """
     path = ":".join(str(BIN / folder) for folder in folders.split(":"))
-    providers, error = run(script(source, start().address), LD_LIBRARY_PATH=path, CUDA_VISIBLE_DEVICES="-1").split("\n", 1)
+    output = run(script(source, start().address), LD_LIBRARY_PATH=path, CUDA_VISIBLE_DEVICES="-1", LD_BIND_NOW=1)
+    providers, error = output.split("\n", 1)
     assert providers == "shm"
     assert cause in error

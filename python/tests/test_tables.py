@@ -1,5 +1,4 @@
 import re
-import shutil
 import sys
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 
 import pinion
 import pinion.nn
-from support import BIN, EXAMPLES, ramp, run, started
+from support import EXAMPLES, KVSERVER, ramp, run, started
 
 DENSE = {
     "sgd": (pinion.SGD(0.1), lambda p: torch.optim.SGD(p, 0.1)),
@@ -96,7 +95,7 @@ def test_wrong_rows_are_refused(worker):
 
 def test_a_killed_server_goes_back_to_its_checkpoint(tmp_path):
     with pinion.Scheduler() as scheduler:
-        command = [BIN / "kvserver", "server", "--scheduler", scheduler.address, "--data", tmp_path]
+        command = [KVSERVER, "server", "--scheduler", scheduler.address, "--data", tmp_path]
         with started(command):
             worker = pinion.Worker(scheduler.address)
             worker.push({"x": ramp(3)})
@@ -114,8 +113,8 @@ def test_a_killed_server_goes_back_to_its_checkpoint(tmp_path):
 
 
 def test_the_recommender_learns_under_torchrun():
-    torchrun = [shutil.which("torchrun", path=sys.exec_prefix + "/bin"), "--standalone", "--local-addr", "127.0.0.1"]
-    with started([BIN / "kvserver", "serve", "--listen", "127.0.0.1:7070"]) as server:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    with started([KVSERVER, "serve", "--listen", "127.0.0.1:7070"]) as server:
         assert server.stdout.readline() == "127.0.0.1:7070\n", "the launcher's port is in use"
         report = run([*torchrun, "--nproc-per-node", "2", EXAMPLES / "recommender.py"], GLOO_SOCKET_IFNAME="lo")
     workers, right, rows = re.fullmatch(r"(\d) workers predict ([\d.]+)% of new clicks, with (\d+) rows\n", report).groups()

@@ -76,5 +76,5 @@ __all__ = [
 
 
 def get_prefix() -> Path:
-    """Give the folder that holds include/pinion.h and lib/libpinion.so, for programs in C."""
+    """Give the folder that holds bin/kvserver, and include/pinion.h and lib/libpinion.so for programs in C."""
     return Path(__file__).parent

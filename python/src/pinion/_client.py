@@ -1,4 +1,4 @@
-"""The calling side: visitors and workers."""
+"""The calling side: clients and workers."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ class Info(NamedTuple):
 
 
 class Client(Node):
-    """A visitor, which pushes and pulls and takes no worker's place.
+    """A client, which pushes and pulls and takes no worker's rank.
 
     Each call has a form that starts it and gives a `Handle`. `timeout` is in seconds, and cancels the call.
     """

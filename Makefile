@@ -1,10 +1,11 @@
 # Each target runs a script in tools/, whose opening comment says more.
 # The tests install what they lack. With CI=true, a skipped test fails.
 
-.PHONY: build wheel dist demo test lint test-race test-allocs test-nocgo test-arm64 test-python test-gpu test-verbs
-.PHONY: test-peers test-release test-deploy test-real-gpu test-faults test-long fuzz compare compare-python compare-tables hardware clean
+SUITES := race allocs verbs-short verbs large deploy gpu peers example python arm64 release nocgo vet-arm64 real-gpu long
 
-# Go uses every core by itself, and tests that wait on a peer should not compete for them.
+.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults fuzz compare compare-python compare-tables hardware clean
+
+# tools/test decides what runs beside what, because tests that wait on a peer should not compete for the cores.
 .NOTPARALLEL:
 
 build:
@@ -13,7 +14,7 @@ build:
 # ARCH=aarch64 builds that wheel on x86_64.
 wheel:
 	@tools/setup wheel $(if $(ARCH),cross)
-	@$(or $(PYTHON),python3) -B python/backend.py dist $(ARCH)
+	@tools/wheel dist $(ARCH)
 
 dist:
 	@tools/setup wheel
@@ -22,52 +23,31 @@ dist:
 demo: build
 	@tools/demo
 
-test: lint test-race test-allocs test-nocgo test-arm64 test-python test-gpu test-peers test-release test-deploy test-verbs
+test:
+	@tools/setup host browser guest
+	tools/test race verbs-short allocs --meanwhile programs
+
+test-all: test
+	@tools/setup
+	tools/test verbs large deploy peers example gpu python arm64 release --meanwhile wheels lint nocgo vet-arm64
 
 lint:
 	@tools/setup lint
 	tools/lint
 
-test-race test-allocs test-nocgo:
-	@tools/setup host $(if $(filter test-race,$@),browser)
+# The parts of tools/setup that each suite needs.
+test-race: NEEDS = host browser
+test-allocs test-large test-example test-nocgo: NEEDS = host python
+test-verbs-short test-verbs test-long: NEEDS = guest
+test-gpu test-release: NEEDS = python wheel
+test-python test-arm64 test-vet-arm64: NEEDS = python wheel cross
+test-peers: NEEDS = peers
+test-deploy: NEEDS = deploy
+test-real-gpu: NEEDS = $(if $(PYTHON),,python wheel)
+
+$(SUITES:%=test-%):
+	@$(if $(NEEDS),tools/setup $(NEEDS))
 	tools/test $(@:test-%=%)
-
-test-arm64:
-	@tools/setup arm64
-	tools/test arm64
-
-test-python:
-	@tools/setup python cross
-	tools/test-python
-
-test-gpu:
-	@tools/setup python
-	tools/test-gpu
-
-test-peers:
-	@tools/setup peers
-	tools/test peers
-
-test-release:
-	@tools/setup python
-	tools/test-release
-
-test-deploy:
-	@tools/setup deploy
-	tools/test-deploy
-
-test-real-gpu:
-	@$(if $(PYTHON),,tools/setup python)
-	tools/test-gpu --real
-
-test-verbs:
-	@tools/setup guest
-	tools/test-verbs
-
-# Not part of "test": it needs 12 GiB of memory, and takes long.
-test-long:
-	@tools/setup guest
-	tools/test-verbs --long
 
 test-faults:
 	FAULTS=$(or $(FAULTS),1000) go test -v -count=1 -timeout 0 -run TestFaults ./apps/kvserver
@@ -82,9 +62,9 @@ compare: build
 hardware: build
 	@tools/hardware
 
-compare-python: build
-	@tools/setup python
-	@tools/with-wheel python/benchmarks/speed.py bin
+compare-python:
+	@tools/setup python wheel
+	@tools/test compare-python
 
 compare-tables:
 	@tools/setup redis

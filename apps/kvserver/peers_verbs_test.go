@@ -40,7 +40,7 @@ func (j *job) pinnedWith(count int) int64 {
 	}
 	all(func(i int) (err error) {
 		workers[i], err = kv.Join(t.Context(), kv.Config{
-			Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}, PinBudget: 4 << 20, Logger: log,
+			Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}, PinBudget: 1 << 20, Logger: log,
 			PeerTimeout: patience, JoinTimeout: patience,
 		})
 		return err

@@ -13,7 +13,7 @@ def main() -> NoReturn:
     # Python ignores these two, and a program that it starts would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
-    program = get_prefix() / "bin/kvserver"
+    program = str(get_prefix() / "bin/kvserver")
     os.execv(program, [program, *sys.argv[1:]])
 
 

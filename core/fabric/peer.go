@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"sync/atomic"
 
-	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
 	"github.com/pinion-ps/pinion/core/fabric/internal/handshake"
 	"github.com/pinion-ps/pinion/core/fabric/internal/transfer"
@@ -103,9 +102,13 @@ func (p *Peer) Err() error {
 // Post queues a message and never waits, so the driver's calls may use it. It goes
 // out with the next Flush, or when the driver next gets to it. That lets many
 // small messages share one write. The caller bounds what it posts.
-func (p *Peer) Post(m Message) error {
+func (p *Peer) Post(m Message) (err error) {
 	p.conn.Lock()
-	err := p.enqueue(&m)
+	if len(m.Grants) == 0 {
+		err = p.conn.Enqueue(m.Header, m.Payload, nil)
+	} else {
+		err = p.transfers.Enqueue(m.Header, m.Payload, m.Grants)
+	}
 	if err == nil {
 		p.conn.First.Post()
 	}
@@ -120,32 +123,18 @@ func (p *Peer) Send(ctx context.Context, m Message) (err error) {
 	if p.conn.Full() {
 		err = p.conn.WaitForRoom(ctx)
 	}
-	if err == nil {
-		err = p.enqueue(&m)
+	switch {
+	case err != nil:
+	case len(m.Grants) == 0:
+		err = p.conn.Enqueue(m.Header, m.Payload, nil)
+	default:
+		err = p.transfers.Enqueue(m.Header, m.Payload, m.Grants)
 	}
 	if err == nil {
 		p.conn.Push()
 	}
 	p.conn.Unlock()
 	return err
-}
-
-func (p *Peer) enqueue(m *Message) (err error) {
-	if err = p.conn.Err(); err != nil {
-		return err
-	}
-	if size := len(m.Header) + len(m.Payload); size > MaxMessage || len(m.Grants) > MaxMessageGrants {
-		return core.Errorf(core.ErrLimit, "a message to %s has %d bytes and %d grants, and the limits are %d and %d",
-			p, size, len(m.Grants), MaxMessage, MaxMessageGrants).Fix("send a large payload under a grant")
-	}
-	var grants []byte
-	if len(m.Grants) > 0 {
-		if grants, err = p.transfers.Lend(m.Grants); err != nil {
-			return err
-		}
-	}
-	p.conn.Enqueue(grants, m.Header, m.Payload)
-	return nil
 }
 
 // Flush sends what was posted, and waits while the peer's backlog is full.

@@ -121,7 +121,9 @@ func (c *Conn) Schedule() {
 	if !c.busy.Load() {
 		c.busy.Store(true)
 	}
-	c.set.loop.Schedule()
+	if loop := c.set.loop; !loop.Scheduled() {
+		loop.Schedule()
+	}
 }
 
 // Leave says goodbye after the messages already queued. The peer answers by closing the connection.

@@ -101,25 +101,25 @@ func (h head) append(b []byte) []byte {
 	return le.AppendUint64(b, uint64(h.kind)|uint64(h.grants)<<8|uint64(h.header)<<16|uint64(h.body)<<32)
 }
 
-func parseHead(b []byte) (head, error) {
+func parseHead(b []byte) head {
 	word := le.Uint64(b)
-	h := head{kind: Kind(word), grants: int(uint8(word >> 8)), header: int(uint16(word >> 16)), body: int(word >> 32)}
-	var ok bool
+	return head{kind: Kind(word), grants: int(uint8(word >> 8)), header: int(uint16(word >> 16)), body: int(word >> 32)}
+}
+
+func (h head) validMessage() bool {
+	return h.kind == Message && h.grants <= MaxGrants && h.header+h.body <= MaxMessage
+}
+
+func (h head) validOther() bool {
 	switch {
-	case h.kind == Message:
-		ok = h.grants <= MaxGrants && h.header+h.body <= MaxMessage
-	case h.kind == 0 || h.kind >= kinds || h.grants != 0 || h.header != h.kind.headerSize():
+	case h.kind <= Message || h.kind >= kinds || h.grants != 0 || h.header != h.kind.headerSize():
+		return false
 	case h.kind.streamed():
-		ok = h.body > 0 && h.body <= MaxPiece
+		return h.body > 0 && h.body <= MaxPiece
 	case h.kind == GPUHandle || h.kind == CopyGPU:
-		ok = h.body <= core.MaxShare
-	default:
-		ok = h.body == 0
+		return h.body <= core.MaxShare
 	}
-	if !ok {
-		return h, Violation("a malformed frame (%016x)", word)
-	}
-	return h, nil
+	return h.body == 0
 }
 
 // buffered is how much of the frame must be at hand before it is handled.

@@ -36,7 +36,7 @@ func (c *Conn) useRoute(route handshake.Route) failover.Route {
 		r.conn, r.Index, r.Link = c, i, link
 		r.polled, _ = link.(core.Polled)
 		r.Writer, _ = link.(core.RemoteWriter)
-		r.inbox.exact = r.Writer != nil
+		r.inbox = inbox{bytes: make([]byte, minInbox), exact: r.Writer != nil}
 		if name, ok := link.(fmt.Stringer); ok {
 			names[i] = name.String()
 		}

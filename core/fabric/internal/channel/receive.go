@@ -26,11 +26,18 @@ type inbox struct {
 
 // room returns where the next read goes.
 func (in *inbox) room() []byte {
+	if in.end == 0 && !in.exact && !in.peek {
+		return in.bytes
+	}
+	return in.makeRoom()
+}
+
+func (in *inbox) makeRoom() []byte {
 	if in.start > 0 {
 		in.end = copy(in.bytes, in.bytes[in.start:in.end])
 		in.start = 0
 	}
-	if in.need > len(in.bytes) || len(in.bytes) == 0 {
+	if in.need > len(in.bytes) {
 		in.grow(in.need)
 	}
 	if in.exact {
@@ -43,7 +50,7 @@ func (in *inbox) room() []byte {
 }
 
 func (in *inbox) grow(least int) {
-	grown := make([]byte, min(max(minInbox, least, 2*len(in.bytes)), maxInbox))
+	grown := make([]byte, min(max(least, 2*len(in.bytes)), maxInbox))
 	copy(grown, in.bytes[:in.end])
 	in.bytes = grown
 }
@@ -118,9 +125,9 @@ func (r *Rail) dispatch() error {
 		if len(b) < headSize {
 			break
 		}
-		h, err := parseHead(b)
-		if err != nil {
-			return err
+		h := parseHead(b)
+		if !h.validMessage() && !h.validOther() {
+			return Violation("a malformed frame (%016x)", le.Uint64(b))
 		}
 		size := h.buffered()
 		if len(b) < size {
@@ -135,6 +142,7 @@ func (r *Rail) dispatch() error {
 			}
 			c.machine.Log.Received(size)
 		}
+		var err error
 		header := headSize + h.grants*GrantSize
 		body := header + h.header
 		if h.kind == Message {

@@ -21,8 +21,21 @@ const (
 	copyBelow = 1 << 10
 )
 
-// Enqueue copies a message into the outbox. The caller has checked Err and the limits, and goes on with Post or Push.
-func (c *Conn) Enqueue(grants, header, payload []byte) {
+// Check says why a message with so many bytes and grants cannot be sent.
+func (c *Conn) Check(size, grants int) error {
+	if c.Err() == nil && (size > MaxMessage || grants > MaxGrants) {
+		return core.Errorf(core.ErrLimit, "a message to %s has %d bytes and %d grants, and the limits are %d and %d",
+			c.Session, size, grants, MaxMessage, MaxGrants).Fix("send a large payload under a grant")
+	}
+	return c.Err()
+}
+
+// Enqueue copies a message into the outbox, and the caller goes on with Post or Push.
+// A message with grants has passed Check, and then cannot fail.
+func (c *Conn) Enqueue(header, payload, grants []byte) error {
+	if size := len(header) + len(payload); c.Err() != nil || size > MaxMessage {
+		return c.Check(size, 0)
+	}
 	o := &c.First.outbox
 	start := len(o.bytes)
 	o.bytes = head{kind: Message, grants: len(grants) / GrantSize, header: len(header), body: len(payload)}.append(o.bytes)
@@ -40,6 +53,7 @@ func (c *Conn) Enqueue(grants, header, payload []byte) {
 	} else {
 		o.bytes = append(o.bytes, payload...)
 	}
+	return nil
 }
 
 // Post leaves what was queued on a rail to the driver.

@@ -50,8 +50,8 @@ func (s *Set) Add(c *Conn) {
 	s.loop.Wake()
 }
 
-// Receive implements [progress.Links]. Each rail reads a bounded amount, so none starves the rest.
-func (s *Set) Receive(eventsDue bool) bool {
+// Pass implements [progress.Links]. Each rail moves a bounded amount, so none starves the rest.
+func (s *Set) Pass(eventsDue bool) bool {
 	// With one socket, reading it costs no more than asking epoll about it.
 	worked := (eventsDue || s.sockets > 1) && s.events()
 	for _, q := range s.queues {
@@ -60,6 +60,17 @@ func (s *Set) Receive(eventsDue bool) bool {
 	for _, r := range s.rails {
 		if r.polled != nil || r.readable || s.sockets == 1 && !r.conn.Session.Control {
 			worked = r.receive() || worked
+		}
+	}
+	worked = s.loop.RunTasks() || worked
+	for i := 0; i < len(s.conns); i++ {
+		if c := s.conns[i]; c.busy.Load() {
+			advanced, ended := c.work()
+			worked = worked || advanced
+			if ended {
+				s.conns = slices.Delete(s.conns, i, i+1)
+				i--
+			}
 		}
 	}
 	return worked
@@ -79,21 +90,6 @@ func (s *Set) events() bool {
 		}
 	}
 	return len(events) > 0
-}
-
-// Send implements [progress.Links].
-func (s *Set) Send() (worked bool) {
-	for i := 0; i < len(s.conns); i++ {
-		if c := s.conns[i]; c.busy.Load() {
-			advanced, ended := c.work()
-			worked = worked || advanced
-			if ended {
-				s.conns = slices.Delete(s.conns, i, i+1)
-				i--
-			}
-		}
-	}
-	return worked
 }
 
 // Arm implements [progress.Links].

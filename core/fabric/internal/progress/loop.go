@@ -28,12 +28,9 @@ var ErrClosed = core.Errorf(core.ErrClosed, "the node is closed")
 
 // Links is what a loop makes progress on. Only the driver calls it.
 type Links interface {
-	// Receive reads every link, and reports whether anything arrived.
-	// If eventsDue is true, it first handles [Poller.Ready].
-	Receive(eventsDue bool) bool
-
-	// Send does the work that was queued, and reports whether there was any.
-	Send() bool
+	// Pass reads every link, calls [Loop.RunTasks], and writes every link. It reports whether
+	// any of that did anything. If eventsDue is true, it first handles [Poller.Ready].
+	Pass(eventsDue bool) bool
 
 	// Arm has every link signal its descriptor at its next event.
 	Arm()
@@ -122,33 +119,34 @@ func (l *Loop) Post(f func()) {
 	l.mu.Lock()
 	l.tasks = append(l.tasks, f)
 	l.mu.Unlock()
-	l.Schedule()
+	if !l.Scheduled() {
+		l.Schedule()
+	}
 }
 
 // Schedule makes sure that another pass follows, at the latest when the standby time is over.
 func (l *Loop) Schedule() {
-	if !l.attention.Load() {
-		l.attention.Store(true)
-	}
+	l.attention.Store(true)
 	l.endSleep()
 }
+
+// Scheduled is true if Schedule would change nothing. It costs far less.
+func (l *Loop) Scheduled() bool { return l.attention.Load() && !l.asleep.Load() }
 
 // MarkHeavy is how the driver says that this pass has copied much, so that the loop looks at the clock after it.
 func (l *Loop) MarkHeavy() { l.heavy = true }
 
-// pass does what can be done without waiting, and reports whether that was anything.
 func (l *Loop) pass() bool {
 	eventsDue := l.eventsDue
 	l.eventsDue = false
-	worked := l.links.Receive(eventsDue)
-	if l.attention.Load() {
-		l.attention.Store(false)
-		worked = l.runTasks() || worked
-	}
-	return l.links.Send() || worked
+	return l.links.Pass(eventsDue)
 }
 
+// RunTasks is for [Links.Pass]. It calls the functions that were posted, and reports whether there were any.
+func (l *Loop) RunTasks() bool { return l.attention.Load() && l.runTasks() }
+
 func (l *Loop) runTasks() bool {
+	l.attention.Store(false)
 	l.mu.Lock()
 	l.running, l.tasks = l.tasks, l.running[:0]
 	l.mu.Unlock()

@@ -7,16 +7,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-type noLinks struct{}
+type noLinks struct{ loop *Loop }
 
-func (noLinks) Receive(bool) bool { return false }
-func (noLinks) Send() bool        { return false }
-func (noLinks) Arm()              {}
-func (noLinks) Tick()             {}
+func (n noLinks) Pass(bool) bool { return n.loop.RunTasks() }
+func (noLinks) Arm()             {}
+func (noLinks) Tick()            {}
 
 func TestServingLeavesNoKickToEndTheNextStandby(t *testing.T) {
 	var l Loop
-	require.NoError(t, l.Start(noLinks{}, time.Hour, time.Hour))
+	require.NoError(t, l.Start(noLinks{&l}, time.Hour, time.Hour))
 	defer func() { require.NoError(t, l.Stop()) }()
 	kicks := make(chan int)
 	l.Post(func() {

@@ -128,8 +128,11 @@ func parseDescriptor(b []byte) descriptor {
 	}
 }
 
-// Lend opens all of a message's grants or none. It returns their descriptors, which are valid until the lock is dropped.
-func (e *Engine) Lend(grants []*Grant) ([]byte, error) {
+// Enqueue is [channel.Conn.Enqueue] for a message with grants. It opens all of them, or none.
+func (e *Engine) Enqueue(header, payload []byte, grants []*Grant) error {
+	if err := e.conn.Check(len(header)+len(payload), len(grants)); err != nil {
+		return err
+	}
 	e.scratch = e.scratch[:0]
 	for i, g := range grants {
 		d, err := e.openGrant(g)
@@ -137,11 +140,11 @@ func (e *Engine) Lend(grants []*Grant) ([]byte, error) {
 			for _, opened := range grants[:i] {
 				e.endGrant(opened.slot, err)
 			}
-			return nil, err
+			return err
 		}
 		e.scratch = d.append(e.scratch)
 	}
-	return e.scratch, nil
+	return e.conn.Enqueue(header, payload, e.scratch)
 }
 
 func (e *Engine) openGrant(g *Grant) (descriptor, error) {

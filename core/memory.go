@@ -78,7 +78,7 @@ type Hold interface {
 	Place(mem []byte) Place
 
 	// Pin returns a lease that covers mem, registering it if need be. It never
-	// waits: it returns nil when the budget has no room, and the caller stages
+	// waits: it returns nil when the budget has no room, and the caller copies
 	// the bytes instead. The lease may outlive the hold.
 	Pin(r Registrar, mem []byte) Lease
 

@@ -4,7 +4,7 @@
 // A provider moves bytes between two processes and knows nothing else. To write
 // one, implement [Provider], [Endpoint] and [Link], and check them with package
 // providertest. A link is a reliable, ordered byte stream that never blocks.
-// Framing, authentication, flow control, staging and liveness are done once, in
+// Framing, authentication, flow control, bounce buffers and liveness are done once, in
 // package fabric.
 //
 // A link may also implement [Polled], [Mapper], [RemoteWriter] or [Striped], and a
@@ -86,7 +86,7 @@ type Relay interface {
 // MaxExchange limits one message of [Meeting.Exchange].
 const MaxExchange = 16 << 10
 
-// A Meeting is the authenticated TCP connection over which two peers set up a link.
+// A Meeting is the bootstrap connection: the authenticated TCP connection over which two peers set up a link.
 type Meeting interface {
 	// Dialed is true on exactly one of the two sides.
 	Dialed() bool
@@ -95,7 +95,7 @@ type Meeting interface {
 	Addrs() (local, remote netip.AddrPort)
 
 	// Secret is known to these two peers alone, and never crosses the network.
-	// A provider that opens a side channel uses it to tell the peer from a stranger.
+	// A provider that opens a side channel uses it to tell the peer from any other process.
 	Secret() []byte
 
 	// Exchange sends ours and returns what the peer passed to its matching call.
@@ -107,7 +107,7 @@ type Meeting interface {
 	// Connect returns is put to the trial in any case.
 	Trial(ctx context.Context, link Link) error
 
-	// Hijack ends the meeting and gives the caller its non-blocking socket.
+	// Hijack ends the handshake, and gives the caller the connection's non-blocking socket.
 	// No other provider can be tried afterwards.
 	Hijack() (fd int, err error)
 }
@@ -117,7 +117,7 @@ type Meeting interface {
 //
 // One goroutine may be in Read, or in a method of [Polled], while another is in
 // Write. Close runs alone. After any error the link is only closed. Unless it is a
-// [Mapper] or took over the meeting, its peers then connect anew and lose nothing.
+// [Mapper] or took over the bootstrap connection, a failover replaces it and nothing is lost.
 type Link interface {
 	// Read copies bytes that have arrived into p. It returns 0 and no error when
 	// there are none. A link that can tell that its peer has gone returns an

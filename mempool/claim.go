@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/mempool/internal/machine"
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
@@ -15,7 +16,7 @@ import (
 // A claim is for what a provider cannot do without: its reserve, or a queue. It may
 // use the headroom, and takes its room from the data of any pool in the process.
 
-// drainPause is how often a claim looks whether the leases in its way have ended.
+// drainPause is the longest that a claim waits before it looks again whether the leases in its way have ended.
 const drainPause = time.Millisecond
 
 // errNoRoom means that the room which was made for a pin went to another pool.
@@ -134,6 +135,7 @@ func (p *Pool) claim(ctx context.Context, device core.Device, what string, n int
 		return fmt.Errorf("%s: %w", tried, context.Cause(ctx))
 	}
 	defer func() { a.draining.Store(false); <-a.turn }()
+	retry := backoff.Backoff{Min: drainPause / 8, Max: drainPause}
 	for refused := false; ; {
 		a.measure()
 		if err := p.shortfall(tried, device, n); err != nil {
@@ -155,10 +157,8 @@ func (p *Pool) claim(ctx context.Context, device core.Device, what string, n int
 			p.waits++
 			p.mu.Unlock()
 		}
-		select {
-		case <-time.After(drainPause):
-		case <-ctx.Done():
-			return core.Errorf(core.ErrPinLimit, "%s: transfers under way hold the budget: %w", tried, context.Cause(ctx)).
+		if err := retry.Sleep(ctx); err != nil {
+			return core.Errorf(core.ErrPinLimit, "%s: transfers under way hold the budget: %w", tried, err).
 				Fix("raise --pin-budget or the memlock limit")
 		}
 	}

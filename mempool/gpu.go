@@ -11,7 +11,7 @@ import (
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
 
-// maxGPUBlocks limits the callers' allocations that are remembered. Further ones are staged.
+// maxGPUBlocks limits the callers' allocations that are remembered. Further ones go through bounce buffers.
 const maxGPUBlocks = 1 << 14
 
 // The deviceTier knows the pool's GPU memory, and the callers' allocations that have been used.

@@ -15,7 +15,7 @@ const (
 	spanSize = 64 << 20
 
 	// coldTicks is how long a pin must be idle before data may evict it. A working
-	// set above the budget is then partly staged, which costs a copy, where plain
+	// set above the budget is then partly copied through the reserve, where plain
 	// LRU would register all of it anew on every pass.
 	coldTicks = 2
 )

@@ -23,7 +23,7 @@
 // A transfer takes a hold on the block, which keeps it from being reused even if
 // it is freed, and asks for a lease. If the region has a pin, that is all. If not,
 // it is registered, after evicting pins that have been idle, least recently used
-// first. If there is still no room the transfer gets no lease, and is staged
+// first. If there is still no room the transfer gets no lease, and is copied
 // through the reserve. When the kernel refuses what the budget allowed, the budget
 // drops to what is pinned, and is tried again later. Reserves and a card's queues
 // come before data: they evict any pin of the process, and wait for leases to end.

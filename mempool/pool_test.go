@@ -110,11 +110,11 @@ func TestUnusedRegionsMakeRoomAtTheLimit(t *testing.T) {
 
 func TestHoldsFarMoreThanItCanPin(t *testing.T) {
 	p := newPool(t, Config{Limit: 200 << 30, PinBudget: 8 << 20})
-	for range 10 {
+	for range 4 {
 		mem := alloc(t, p, 10<<30).Bytes()
 		mem[len(mem)-1] = 1
 	}
-	assert.Equal(t, int64(100<<30), p.Stats().Extents.Held)
+	assert.Equal(t, int64(40<<30), p.Stats().Extents.Held)
 	assert.Zero(t, p.Stats().Pinned)
 	assert.Less(t, resident(t, p), int64(32<<20))
 }

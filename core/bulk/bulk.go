@@ -9,8 +9,8 @@ const Large = 16 << 20
 
 const line = 64
 
-// Copy is the built-in copy for slices of one length that do not overlap. Where it can, it writes
-// round the cache, which spares reading the destination first. Other cores see the bytes after [Fence].
+// Copy is the built-in copy for slices of one length that do not overlap. Where it can, it bypasses
+// the cache, which spares reading the destination first. Other cores see the bytes after [Fence].
 // Meanwhile it fetches as many bytes as it copies, from the start of next, into the cache.
 func Copy(dst, src, next []byte) {
 	dst = dst[:len(src)]
@@ -20,14 +20,14 @@ func Copy(dst, src, next []byte) {
 	copy(dst[end:], src[end:])
 }
 
-// Piece copies part of a transfer: round the cache if the transfer is large, and otherwise into it.
+// Piece copies part of a transfer. It bypasses the cache if the transfer is large.
 func Piece(dst, src []byte, large bool) {
 	if large {
 		Copy(dst, src, src)
 		Fence()
 		return
 	}
-	// On some processors the built-in copy goes round the cache from 1 MiB.
+	// On some processors the built-in copy bypasses the cache from 1 MiB.
 	const step = 512 << 10
 	for ; len(src) > step; dst, src = dst[step:], src[step:] {
 		copy(dst, src[:step])

@@ -1,4 +1,4 @@
-// Package peerpool maps the pool of another process, whose word on it is not trusted.
+// Package peerpool maps the pool of another process, and checks every place that the process names.
 package peerpool
 
 import (
@@ -66,6 +66,19 @@ func (p *Pool) Close() (err error) {
 	}
 	p.segments = nil
 	return err
+}
+
+// NewSealed makes a memfd of the given size, which can grow but never shrink, for [MapSealed].
+func NewSealed(name string, size int64) (int, error) {
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return -1, os.NewSyscallError("memfd_create", err)
+	}
+	_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
+	if err = errors.Join(err, unix.Ftruncate(fd, size)); err != nil {
+		return -1, errors.Join(os.NewSyscallError("size and seal a memfd", err), unix.Close(fd))
+	}
+	return fd, nil
 }
 
 // MapSealed maps part of a file that cannot shrink. Touching a mapping beyond its

@@ -63,8 +63,8 @@ type bare struct {
 	epoll    int
 }
 
-// meet has both sites connect. An end is nil if its side failed.
-func (r *rig) meet(ctx context.Context, sites [2]*site, meetings [2]*meeting) (ends [2]*bare, err error) {
+// connectSites has both sites connect. An end is nil if its side failed.
+func (r *rig) connectSites(ctx context.Context, sites [2]*site, bootstraps [2]*bootstrap) (ends [2]*bare, err error) {
 	var links [2]core.Link
 	var errs [2]error
 	var wg sync.WaitGroup
@@ -75,15 +75,15 @@ func (r *rig) meet(ctx context.Context, sites [2]*site, meetings [2]*meeting) (e
 			connect = relay.ConnectRelay
 		}
 		wg.Go(func() {
-			defer close(meetings[i].over)
-			links[i], errs[i] = connect(ctx, meetings[i])
+			defer close(bootstraps[i].over)
+			links[i], errs[i] = connect(ctx, bootstraps[i])
 		})
 	}
 	wg.Wait()
 	for i, s := range sites {
 		if errs[i] == nil {
 			ends[i] = s.adopt(links[i])
-			ends[i].hijacked = meetings[i].hijacked
+			ends[i].hijacked = bootstraps[i].hijacked
 		}
 	}
 	return ends, errors.Join(errs[:]...)
@@ -102,7 +102,7 @@ func (s *site) adopt(link core.Link) *bare {
 func (r *rig) links() (dialer, listener *bare) { return r.link(r.openSites()) }
 
 func (r *rig) link(sites [2]*site) (dialer, listener *bare) {
-	ends, err := r.meet(r.ctx, sites, r.meetings())
+	ends, err := r.connectSites(r.ctx, sites, r.bootstraps())
 	require.NoError(r, err, "Endpoint.Connect")
 	return ends[0], ends[1]
 }

@@ -22,38 +22,59 @@ func cancelled() context.Context {
 	return ctx
 }
 
-const poison = 0xA5
+const poisonByte = 0xA5
 
-func poisoned(n int) []byte { return bytes.Repeat([]byte{poison}, n) }
+func poison(mem []byte) {
+	mem[0] = poisonByte
+	for n := 1; n < len(mem); n *= 2 {
+		copy(mem[n:], mem[:n])
+	}
+}
+
+func (r *rig) stillPoisoned(mem []byte, what string) {
+	r.must(bytes.Count(mem, []byte{poisonByte}) == len(mem), "wrong bytes: %s was written afterwards", what)
+}
+
+// A halfDone is a transfer between a lender's own memory and that of a borrower, who is stopped.
+type halfDone struct {
+	fabric.Transfer
+	lent, mine []byte
+	grant      *fabric.Grant
+	window     fabric.Window
+	resume     func()
+}
+
+func (r *rig) halfDone(lender, borrower *end, write bool) *halfDone {
+	h := &halfDone{lent: lender.alloc(own, longTransfer), mine: borrower.alloc(own, longTransfer)}
+	h.grant, h.window = lender.lend(borrower, h.lent, write)
+	resumeLender := lender.stop(nil)
+	require.NoError(r, start(&h.Transfer, h.window, h.mine, 0))
+	borrower.drive(func() {})
+	h.resume = borrower.stop(nil)
+	resumeLender()
+	time.Sleep(20 * time.Millisecond)
+	return h
+}
 
 // checkRevoke takes the caller's own memory back in mid-transfer. From then on the
 // peer must neither change it nor see it.
 func checkRevoke(r *rig) {
 	a, b := r.pair()
 	for _, write := range []bool{false, true} {
-		lent, mine := a.alloc(own, longTransfer), b.alloc(own, longTransfer)
-		g, w := a.lend(b, lent, write)
-		var t fabric.Transfer
-		resumeA := a.stop(nil)
-		require.NoError(r, start(&t, w, mine, 0))
-		b.drive(func() {})
-		resumeB := b.stop(nil)
-		resumeA()
-		time.Sleep(20 * time.Millisecond)
-
-		err := g.Wait(cancelled())
+		h := r.halfDone(a, b, write)
+		err := h.grant.Wait(cancelled())
 		require.ErrorIs(r, err, context.Canceled)
 		require.NotErrorIs(r, err, core.ErrQuarantined)
-		copy(lent, poisoned(longTransfer))
-		resumeB()
+		poison(h.lent)
+		h.resume()
 		// Links with deep queues may have taken all of it before the revocation.
-		if err = t.Wait(r.ctx); err != nil {
+		if err = h.Wait(r.ctx); err != nil {
 			assert.ErrorIs(r, err, core.ErrRevoked)
 		}
 		a.sync(b)
-		r.same(poisoned(longTransfer), lent, "revoked memory")
-		assert.Negative(r, bytes.IndexByte(mine, poison), "the peer saw memory after it was revoked")
-		assert.ErrorIs(r, start(&t, w, mine, 0), core.ErrRevoked)
+		r.stillPoisoned(h.lent, "revoked memory")
+		assert.Negative(r, bytes.IndexByte(h.mine, poisonByte), "the peer saw memory after it was revoked")
+		assert.ErrorIs(r, start(&h.Transfer, h.window, h.mine, 0), core.ErrRevoked)
 	}
 	r.move(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), false, 1)
 }
@@ -72,12 +93,12 @@ func checkCancel(r *rig) {
 		err := t.Wait(cancelled())
 		require.ErrorIs(r, err, context.Canceled)
 		require.NotErrorIs(r, err, core.ErrQuarantined)
-		copy(mine, poisoned(longTransfer))
+		poison(mine)
 		resume()
 		w.Release()
 		require.NoError(r, g.Wait(r.ctx))
-		r.same(poisoned(longTransfer), mine, "the memory of a cancelled transfer")
-		assert.Negative(r, bytes.IndexByte(lent, poison), "the peer saw memory after its transfer was cancelled")
+		r.stillPoisoned(mine, "the memory of a cancelled transfer")
+		assert.Negative(r, bytes.IndexByte(lent, poisonByte), "the peer saw memory after its transfer was cancelled")
 	}
 	r.move(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), true, 1)
 }
@@ -87,27 +108,18 @@ func checkCancel(r *rig) {
 func checkCloseInTransfer(r *rig) {
 	for _, write := range []bool{false, true} {
 		a, b := r.pair()
-		lent, mine := a.alloc(own, longTransfer), b.alloc(own, longTransfer)
-		g, w := a.lend(b, lent, write)
-		var t fabric.Transfer
-		resumeA := a.stop(nil)
-		require.NoError(r, start(&t, w, mine, 0))
-		b.drive(func() {})
-		resumeB := b.stop(nil)
-		resumeA()
-		time.Sleep(20 * time.Millisecond)
-
+		h := r.halfDone(a, b, write)
 		require.NoError(r, a.node.Close(cancelled()))
-		require.ErrorIs(r, g.Wait(r.ctx), core.ErrClosed)
-		copy(lent, poisoned(longTransfer))
-		resumeB()
+		require.ErrorIs(r, h.grant.Wait(r.ctx), core.ErrClosed)
+		poison(h.lent)
+		h.resume()
 		ctx, cancel := context.WithTimeout(r.ctx, r.prompt)
-		err := t.Wait(ctx)
+		err := h.Wait(ctx)
 		cancel()
 		r.must(write && err == nil || errors.Is(err, core.ErrPeerLeft) || errors.Is(err, core.ErrPeerLost), "a transfer whose peer had closed ended with: %v", err)
 		require.NoError(r, b.node.Close(r.ctx))
-		r.same(poisoned(longTransfer), lent, "the memory of a closed node")
-		assert.Negative(r, bytes.IndexByte(mine, poison), "the peer saw memory after its node was closed")
+		r.stillPoisoned(h.lent, "the memory of a closed node")
+		assert.Negative(r, bytes.IndexByte(h.mine, poisonByte), "the peer saw memory after its node was closed")
 	}
 }
 
@@ -153,7 +165,7 @@ func checkQuarantine(r *rig) {
 		b.drive(func() { borrowed, _ = w.Borrow(0, 4096) })
 		require.NotEmpty(r, borrowed)
 		resume := b.stop(func() {
-			borrowed[0] = poison
+			borrowed[0] = poisonByte
 			assert.Equal(r, 1, a.memory.Counts().Holds, "holds while the peer can write, once %s", how)
 		})
 		ctx := cancelled()

@@ -138,7 +138,7 @@ func checkLinkHalts(r *rig) {
 			halted, other, taken = a, b, src.mem
 		}
 		halted.Link.(core.RemoteWriter).Halt()
-		copy(taken, poisoned(size))
+		poison(taken)
 		if !atSource {
 			_, _ = a.writeRemote(src, dst, 0, size) // It may know of the halt, or not yet.
 		}
@@ -152,9 +152,9 @@ func checkLinkHalts(r *rig) {
 				}
 			}
 			if atSource {
-				r.must(bytes.IndexByte(dst.mem, poison) < 0, "memory was read after Halt had returned")
+				r.must(bytes.IndexByte(dst.mem, poisonByte) < 0, "memory was read after Halt had returned")
 			} else {
-				r.must(bytes.Equal(taken, poisoned(size)), "memory was written after Halt had returned")
+				r.must(bytes.Count(taken, []byte{poisonByte}) == size, "memory was written after Halt had returned")
 			}
 			return failed[halted]
 		}

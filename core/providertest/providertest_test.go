@@ -6,7 +6,7 @@ import (
 	"github.com/pinion-ps/pinion/core/internal/testnet"
 )
 
-// This is how the fabric's remote writes, rails and moves come under the race detector.
+// This is how the fabric's remote writes, rails and failovers come under the race detector.
 func TestALinkLikeACard(t *testing.T) {
 	t.Run("1 rail", func(t *testing.T) { Run(t, &testnet.Network{Rails: 1}, Short()) })
 	t.Run("3 rails", func(t *testing.T) { Run(t, &testnet.Network{Rails: 3}, Short()) })

@@ -30,7 +30,8 @@ func (r *rig) stream(from, to *bare, size int) *stream {
 	require.NoError(r, err)
 	r.later(func() { require.NoError(r, unmap()) })
 	fill(mem[:min(size, period)], size)
-	return &stream{from: from, to: to, bytes: mem, buffer: make([]byte, 256<<10)}
+	// The race detector would take longer over each byte of a buffer on Go's heap than the link does.
+	return &stream{from: from, to: to, bytes: mem, buffer: to.alloc(256 << 10)}
 }
 
 // send offers all bytes up to end, and reports whether the link took any.
@@ -177,7 +178,7 @@ func checkLinkCloses(r *rig) {
 		return failure != nil
 	}
 	if b.hijacked {
-		// Any other link may leave it to the meeting's socket to tell.
+		// Any other link may leave it to the bootstrap connection to tell.
 		b.sleep("that the peer had gone", drain, func() {})
 	}
 	linger(func() { drain() })
@@ -202,17 +203,17 @@ func checkConnectCancelled(r *rig) {
 	sites := r.openSites()
 	for at := range mostExchanges {
 		ctx, cancel := context.WithCancel(r.ctx)
-		meetings, exchanges := r.meetings(), 0
+		bootstraps, exchanges := r.bootstraps(), 0
 		overdue := time.AfterFunc(patience, func() {
 			r.Errorf("Endpoint.Connect had not returned %v after its context ended", r.prompt)
 		})
-		meetings[at%2].beforeExchange = func() {
+		bootstraps[at%2].beforeExchange = func() {
 			if exchanges++; exchanges == at/2+1 {
 				cancel()
 				overdue.Reset(r.prompt)
 			}
 		}
-		ends, err := r.meet(ctx, sites, meetings)
+		ends, err := r.connectSites(ctx, sites, bootstraps)
 		overdue.Stop()
 		cut := ctx.Err() != nil
 		cancel()

@@ -18,7 +18,7 @@ import (
 // A sockets is a sound provider within one process. Its links are socket pairs, on which
 // bytes arrive before Write returns, and they map the peer's pool.
 type sockets struct {
-	hijacks bool // it uses the meeting's socket instead, and maps nothing
+	hijacks bool // it uses the bootstrap connection instead, and maps nothing
 	pool    int
 }
 
@@ -30,7 +30,7 @@ func (s sockets) Open(env core.Env) (core.Endpoint, error) {
 	return s, nil
 }
 
-// handed has the second socket of each pair, by the meeting's secret, until one side takes it.
+// handed has the second socket of each pair, by the handshake's secret, until one side takes it.
 var handed sync.Map
 
 func (s sockets) Connect(ctx context.Context, m core.Meeting) (core.Link, error) {

@@ -1,9 +1,10 @@
-// Package socket makes a link of a connected stream socket.
+// Package socket makes a link of a connected stream socket, and has the calls on sockets that providers share.
 package socket
 
 import (
 	"errors"
 	"io"
+	"net"
 	"os"
 	"runtime"
 	"syscall"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/internal/oserr"
 )
 
 // maxParts limits the slices of one system call. More take further calls.
@@ -33,6 +35,42 @@ func Duplicate(conn syscall.Conn) (fd int, err error) {
 	}
 	controlErr := raw.Control(func(s uintptr) { fd, err = unix.FcntlInt(s, unix.F_DUPFD_CLOEXEC, 0) })
 	return fd, errors.Join(err, controlErr)
+}
+
+// Conn is the reverse of Duplicate. It takes ownership of fd, even if it fails.
+func Conn(fd int) (net.Conn, error) {
+	file := os.NewFile(uintptr(fd), "socket")
+	defer func() { _ = file.Close() }() // The connection has its own copy.
+	conn, err := net.FileConn(file)
+	return conn, oserr.WithRemedy(err)
+}
+
+// ReceiveFds reads a message that waits on a Unix socket into p, and returns the count
+// descriptors that came with it, which are the caller's to close.
+func ReceiveFds(socket int, p []byte, count int) (fds []int, err error) {
+	control := make([]byte, unix.CmsgSpace(4*count))
+	_, n, _, _, err := unix.Recvmsg(socket, p, control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+	if err != nil {
+		return nil, os.NewSyscallError("receive descriptors", err)
+	}
+	if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
+	}
+	if len(fds) != count {
+		CloseAll(fds...)
+		// The kernel drops those for which this process has no room.
+		return nil, core.Errorf(core.ErrLimit, "%d of %d descriptors arrived: %w", len(fds), count, oserr.WithRemedy(unix.EMFILE))
+	}
+	return fds, nil
+}
+
+// CloseAll closes descriptors that hold no unwritten data, and so cannot fail to close. It skips negative ones.
+func CloseAll(fds ...int) {
+	for _, fd := range fds {
+		if fd >= 0 {
+			_ = unix.Close(fd)
+		}
+	}
 }
 
 // SetTrafficClass sets that byte of the IP header for a socket, unless class is 0.

@@ -14,8 +14,8 @@ import (
 	"github.com/pinion-ps/pinion/core"
 )
 
-// An exchange on the meeting follows each step. So what a side reads from the
-// socket is there already, and no call waits for a stranger.
+// An exchange on the bootstrap connection follows each step. So whatever a side reads
+// from the socket has arrived already, and no other process can hold a call up.
 //
 //	accept                        dial
 //	listens, names the socket
@@ -92,7 +92,7 @@ func proof(m core.Meeting, dialer bool) []byte {
 	return mac.Sum(nil)
 }
 
-// prove sends this side's proof, which an empty socket has room for, and says so on the meeting.
+// prove sends this side's proof, which an empty socket has room for, and tells the peer so.
 func (l link) prove(ctx context.Context, m core.Meeting) error {
 	_, err := l.Write([][]byte{proof(m, m.Dialed())})
 	if err == nil {

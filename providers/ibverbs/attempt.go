@@ -15,13 +15,13 @@ import (
 )
 
 // attempt tries one pair of ports, as the peer does, and reports whether that made a rail.
-func (s *search) attempt(ctx context.Context, pair ports.Pair, patience time.Duration) bool {
+func (s *search) attempt(ctx context.Context, pair ports.Pair, timeout time.Duration) bool {
 	s.attempts++
 	l, err := s.endpoint.newLink(ctx, s.own, s.own[pair.Ours], s.theirs[pair.Theirs])
 	if err = s.shakeHands(ctx, l, err); err == nil {
-		within, cancel := context.WithTimeout(ctx, patience)
+		within, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
-		if err = s.meeting.Trial(within, l); err != nil {
+		if err = s.bootstrap.Trial(within, l); err != nil {
 			err = core.Errorf(core.ErrPeerLost, "%s: %w", l, err).
 				Fix("check that the two ports reach each other, and that every switch between them passes packets of their MTU, %d bytes", l.mtu)
 		}
@@ -75,7 +75,7 @@ func (s *search) swap(ctx context.Context, ours []byte, failure error) (theirs [
 	if failure != nil {
 		ours = encodeRefusal(failure)
 	}
-	theirs, s.broken = s.meeting.Exchange(ctx, ours)
+	theirs, s.broken = s.bootstrap.Exchange(ctx, ours)
 	if failure == nil && s.broken == nil {
 		if why := parseRefusal(theirs); why != nil {
 			failure = fmt.Errorf("on the peer: %w", why)

@@ -60,15 +60,15 @@ func (e *endpoint) sizing(own []ports.Port) sizing {
 	return s
 }
 
-// offer describes the ports to a peer that was met at the given address. All but as
+// offer describes the ports to a peer whose bootstrap connection has the given local address. All but as
 // many of the nearest devices as the budget can keep busy are spares.
-func (e *endpoint) offer(own []ports.Port, met netip.Addr) []ports.Address {
+func (e *endpoint) offer(own []ports.Port, bootstrap netip.Addr) []ports.Address {
 	sh, nearest := e.sizing(own).shape(), ports.Nearest(own)
 	chosen := slices.Concat(nearest, nearest)[e.seed%len(nearest):][:sh.devices]
 	offer := make([]ports.Address, min(len(own), maxOffer))
 	for i, p := range own[:len(offer)] {
 		offer[i] = p.Address
-		offer[i].Met, offer[i].Spare = p.Has(met), !slices.Contains(chosen, p.DeviceName)
+		offer[i].Bootstrap, offer[i].Spare = p.Has(bootstrap), !slices.Contains(chosen, p.DeviceName)
 		offer[i].QueuePairs = uint8(min(p.Members, sh.members))
 	}
 	return offer

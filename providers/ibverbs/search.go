@@ -15,10 +15,10 @@ import (
 )
 
 const (
-	// A pair of ports that works passes its trial in microseconds, and one that does
-	// not is only silent. If all are, the best gets longer, in case the host is busy.
-	trialPatience = time.Second
-	lastPatience  = 10 * time.Second
+	// A pair of ports that works passes its trial in microseconds. One that does not gives no error,
+	// and only times out. If all do, the best pair is tried again for longer, in case the host is busy.
+	trialTimeout     = time.Second
+	lastTrialTimeout = 10 * time.Second
 
 	// suspectLife is how long a pair that failed its trial is tried last.
 	suspectLife = time.Minute
@@ -32,7 +32,7 @@ const (
 // and the listener follows.
 type search struct {
 	endpoint     *endpoint
-	meeting      core.Meeting
+	bootstrap    core.Meeting
 	own          []ports.Port
 	ours, theirs []ports.Address
 
@@ -40,7 +40,7 @@ type search struct {
 	links    []*link
 	attempts int
 	failures []error
-	broken   error // of the meeting
+	broken   error // of the bootstrap connection
 }
 
 func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, error) {
@@ -49,7 +49,7 @@ func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, erro
 		return nil, err
 	}
 	local, _ := m.Addrs()
-	s := &search{endpoint: e, meeting: m, own: own, ours: e.offer(own, local.Addr())}
+	s := &search{endpoint: e, bootstrap: m, own: own, ours: e.offer(own, local.Addr())}
 	message, err := m.Exchange(ctx, encode(stepOffer, s.ours...))
 	if err == nil {
 		s.theirs, err = parseOffer(message)
@@ -100,47 +100,47 @@ func (s *search) lead(ctx context.Context) {
 	order = slices.Concat(trusted, slices.DeleteFunc(order, func(p ports.Pair) bool { return slices.Contains(trusted, p) }))
 	for _, pair := range order {
 		if len(s.links) == 0 {
-			s.pick(ctx, pair, trialPatience)
+			s.pick(ctx, pair, trialTimeout)
 		}
 	}
 	if i := slices.IndexFunc(order, s.suspect); i >= 0 && len(s.links) == 0 {
-		s.pick(ctx, order[i], lastPatience)
+		s.pick(ctx, order[i], lastTrialTimeout)
 	}
-	// One silent pair is enough to wait for: the peer is connected, and others may be waiting.
+	// The search for more rails ends at the first trial that times out, because other peers may be waiting.
 	for _, pair := range trusted {
-		if len(s.links) > 0 && !s.suspect(pair) && ports.Adds(s.ours, s.theirs, s.used, pair) && !s.pick(ctx, pair, trialPatience) && s.suspect(pair) {
+		if len(s.links) > 0 && !s.suspect(pair) && ports.Adds(s.ours, s.theirs, s.used, pair) && !s.pick(ctx, pair, trialTimeout) && s.suspect(pair) {
 			break
 		}
 	}
 	// A bond sends each queue pair over one of its members.
 	for _, pair := range slices.Clone(s.used) {
-		for n := max(s.ours[pair.Ours].QueuePairs, s.theirs[pair.Theirs].QueuePairs); n > 1 && s.pick(ctx, pair, trialPatience); {
+		for n := max(s.ours[pair.Ours].QueuePairs, s.theirs[pair.Theirs].QueuePairs); n > 1 && s.pick(ctx, pair, trialTimeout); {
 			n--
 		}
 	}
 	if s.broken == nil {
-		_, s.broken = s.meeting.Exchange(ctx, encode[pick](stepPick))
+		_, s.broken = s.bootstrap.Exchange(ctx, encode[pick](stepPick))
 	}
 }
 
 // pick has both sides try a pair, and reports whether that made a rail.
-func (s *search) pick(ctx context.Context, pair ports.Pair, patience time.Duration) bool {
+func (s *search) pick(ctx context.Context, pair ports.Pair, timeout time.Duration) bool {
 	if ctx.Err() != nil && len(s.links)+len(s.failures) == 0 {
 		s.note(context.Cause(ctx))
 	}
 	if s.broken != nil || ctx.Err() != nil || s.attempts == maxAttempts || len(s.links) == cmp.Or(s.endpoint.env.Streams, core.MaxRails) {
 		return false
 	}
-	choice := pick{Dialer: uint8(pair.Ours), Listener: uint8(pair.Theirs), Milliseconds: uint16(patience.Milliseconds())}
-	_, s.broken = s.meeting.Exchange(ctx, encode(stepPick, choice))
-	return s.broken == nil && s.attempt(ctx, pair, patience)
+	choice := pick{Dialer: uint8(pair.Ours), Listener: uint8(pair.Theirs), Milliseconds: uint16(timeout.Milliseconds())}
+	_, s.broken = s.bootstrap.Exchange(ctx, encode(stepPick, choice))
+	return s.broken == nil && s.attempt(ctx, pair, timeout)
 }
 
 func (s *search) follow(ctx context.Context) {
 	for s.broken == nil {
 		var message []byte
 		var choice *pick
-		if message, s.broken = s.meeting.Exchange(ctx, nil); s.broken == nil {
+		if message, s.broken = s.bootstrap.Exchange(ctx, nil); s.broken == nil {
 			choice, s.broken = parsePick(message, len(s.theirs), len(s.ours))
 		}
 		switch {

@@ -10,21 +10,15 @@ import (
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
-// Peers exchange offers, and then set up each rail in three exchanges and a trial. Each message starts with the version and its step.
-// All but a refusal go on with a count (uint16) and a size (uint8), and that many records of that size.
-// What a later release adds at the end of a record or of the message is ignored.
+// Peers exchange offers, and then set up each rail in three exchanges and a trial.
+// Each message is a byte that names its step, and then records of a fixed size.
 const (
-	wireVersion = 1
-
-	stepOffer = 1 // the addresses of the sender's ports
-	stepPick  = 2 // from the dialer: the pair to try next, or nothing when it is done
-	stepHello = 3 // the sender's queue pair, on that port
-	stepReady = 4 // nothing: its queue pair can now receive
-
-	stepRefusal = 5 // in place of the last two: 1 for a lack of pin budget or else 0, then why
+	stepOffer   = iota + 2 // the addresses of the sender's ports
+	stepPick               // from the dialer: the pair to try next, or nothing when it is done
+	stepHello              // the sender's queue pair, on that port
+	stepReady              // nothing: its queue pair can now receive
+	stepRefusal            // in place of the last two: 1 for a lack of pin budget or else 0, then why
 )
-
-const messageHead = 5
 
 // maxOffer bounds the addresses in an offer, and with it the work of choosing a pair.
 const maxOffer = 256
@@ -46,31 +40,23 @@ type hello struct {
 
 // encode makes a message of values that have a fixed size.
 func encode[T any](step byte, values ...T) []byte {
-	message := binary.LittleEndian.AppendUint16([]byte{wireVersion, step}, uint16(len(values)))
-	message, _ = binary.Append(append(message, byte(binary.Size(new(T)))), binary.LittleEndian, values)
+	message, _ := binary.Append([]byte{step}, binary.LittleEndian, values)
 	return message
 }
 
 // decode reads a message that must hold from least to most values.
 func decode[T any](message []byte, step byte, least, most int) ([]T, error) {
-	if len(message) > 0 && message[0] != wireVersion {
-		return nil, core.Errorf(core.ErrVersion, "the peer speaks version %d of the ibverbs provider, and this is version %d",
-			message[0], wireVersion).Fix("run the same release on both")
+	if len(message) == 0 || message[0] != step {
+		return nil, core.Errorf(core.ErrProtocol, "the peer did not send step %d of the ibverbs set-up", step).
+			Fix("if either side runs ibverbs as a plugin, build that with this release")
 	}
-	if len(message) < messageHead || message[1] != step {
-		return nil, core.Errorf(core.ErrProtocol, "the peer did not send step %d of the ibverbs set-up", step)
-	}
-	count, size, body := int(binary.LittleEndian.Uint16(message[2:])), int(message[4]), message[messageHead:]
-	if size < binary.Size(new(T)) || len(body) < count*size || count < least || count > most {
+	body, size := message[1:], binary.Size(new(T))
+	if len(body)%size != 0 || len(body) < least*size || len(body) > most*size {
 		return nil, core.Errorf(core.ErrProtocol, "step %d of the ibverbs set-up cannot be %d bytes long", step, len(message))
 	}
-	values := make([]T, count)
-	for i := range values {
-		if _, err := binary.Decode(body[i*size:], binary.LittleEndian, &values[i]); err != nil {
-			return nil, err
-		}
-	}
-	return values, nil
+	values := make([]T, len(body)/size)
+	_, err := binary.Decode(body, binary.LittleEndian, values)
+	return values, err
 }
 
 func parseOffer(message []byte) ([]ports.Address, error) {
@@ -79,8 +65,7 @@ func parseOffer(message []byte) ([]ports.Address, error) {
 		return nil, err
 	}
 	for i, a := range offer {
-		// A later kind keeps its index, and pairs with none of ours.
-		if a.Kind <= ports.InfiniBand && !a.Valid() {
+		if !a.Valid() {
 			return nil, core.Errorf(core.ErrProtocol, "address %d of the peer's offer cannot be that of an RDMA port", i)
 		}
 	}
@@ -100,22 +85,22 @@ func parsePick(message []byte, dialer, listener int) (*pick, error) {
 }
 
 func encodeRefusal(why error) []byte {
-	message := []byte{wireVersion, stepRefusal, 0}
+	message := []byte{stepRefusal, 0}
 	if errors.Is(why, core.ErrPinLimit) {
-		message[2] = 1
+		message[1] = 1
 	}
 	return fmt.Appendf(message, "%.2000s", why)
 }
 
 // parseRefusal returns nil for any other message.
 func parseRefusal(message []byte) error {
-	if len(message) < 3 || message[0] != wireVersion || message[1] != stepRefusal {
+	if len(message) < 2 || message[0] != stepRefusal {
 		return nil
 	}
-	if message[2] == 1 {
-		return core.Errorf(core.ErrPinLimit, "%s", message[3:])
+	if message[1] == 1 {
+		return core.Errorf(core.ErrPinLimit, "%s", message[2:])
 	}
-	return core.Errorf(core.ErrRefused, "%s", message[3:])
+	return core.Errorf(core.ErrRefused, "%s", message[2:])
 }
 
 func parseHello(message []byte) (hello, error) {

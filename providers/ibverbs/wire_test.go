@@ -17,7 +17,7 @@ import (
 var (
 	goodHello = hello{Tag: 7, QP: 17, PSN: 99, MTU: 1024, SlotSize: 4096}
 	goodOffer = []ports.Address{
-		{Kind: ports.RoCEv2, GID: netip.MustParseAddr("10.0.0.1").As16(), SubnetBits: 120, Met: true},
+		{Kind: ports.RoCEv2, GID: netip.MustParseAddr("10.0.0.1").As16(), SubnetBits: 120, Bootstrap: true},
 		{Kind: ports.InfiniBand, GID: netip.MustParseAddr("fe80::1").As16(), LID: 5, SubnetBits: 64},
 	}
 )
@@ -42,6 +42,7 @@ func TestBadSetUpMessagesAreRefused(t *testing.T) {
 		"no address":         encode[ports.Address](stepOffer),
 		"too many addresses": encode(stepOffer, slices.Repeat(goodOffer[:1], maxOffer+1)...),
 		"a cut-off address":  encode(stepOffer, goodOffer...)[:40],
+		"an unknown kind":    encode(stepOffer, ports.Address{Kind: 9}),
 		"no kind":            encode(stepOffer, ports.Address{LID: 1}),
 		"a zero GID":         encode(stepOffer, ports.Address{Kind: ports.RoCEv2}),
 	} {
@@ -63,52 +64,21 @@ func TestBadSetUpMessagesAreRefused(t *testing.T) {
 		assert.ErrorIs(t, err, core.ErrProtocol, "%+v", h)
 	}
 	assert.ErrorIs(t, parseReady(encode[byte](stepReady, 0)), core.ErrProtocol)
-
-	err := parseReady([]byte{wireVersion + 1, stepReady})
-	assert.ErrorIs(t, err, core.ErrVersion)
-	assert.ErrorContains(t, err, "version 2 of the ibverbs provider, and this is version 1")
-}
-
-// later encodes values as a release would that has added a field to each, and one to the message.
-func later[T any](step byte, values ...T) []byte {
-	message := encode(step, values...)[:messageHead:messageHead]
-	message[messageHead-1] += 3
-	for _, v := range values {
-		message = append(append(message, encode(step, v)[messageHead:]...), "new"...)
-	}
-	return append(message, "also new"...)
-}
-
-func TestALaterReleaseIsUnderstood(t *testing.T) {
-	sent := append([]ports.Address{{Kind: 9}}, goodOffer...)
-	offer, err := parseOffer(later(stepOffer, sent...))
-	require.NoError(t, err)
-	assert.Equal(t, sent, offer)
-	assert.Empty(t, ports.Order(goodOffer, offer[:1], func(int, ports.Address) bool { return true }))
-	h, err := parseHello(later(stepHello, goodHello))
-	require.NoError(t, err)
-	assert.Equal(t, goodHello, h)
-	p, err := parsePick(later(stepPick, pick{1, 2, 3}), 2, 3)
-	require.NoError(t, err)
-	assert.Equal(t, &pick{1, 2, 3}, p)
-	assert.NoError(t, parseReady(later[byte](stepReady)))
-	assert.ErrorIs(t, parseRefusal([]byte{wireVersion, stepRefusal, 9}), core.ErrRefused)
 }
 
 func TestRecordsKeepTheirLayout(t *testing.T) {
-	assert.Equal(t, "0103010018"+"0700000000000000"+"11000000"+"63000000"+"00040000"+"00100000", hex.EncodeToString(encode(stepHello, goodHello)))
-	a := ports.Address{GID: [16]byte{1}, LID: 2, Partition: 3, Rate: 4, Kind: 5, SubnetBits: 6, Device: 7, Distance: 8, Met: true, QueuePairs: 9}
-	assert.Equal(t, "010101001d"+"01000000000000000000000000000000"+"020003000400"+"05060708"+"010009", hex.EncodeToString(encode(stepOffer, a)))
+	assert.Equal(t, "04"+"0700000000000000"+"11000000"+"63000000"+"00040000"+"00100000", hex.EncodeToString(encode(stepHello, goodHello)))
+	a := ports.Address{GID: [16]byte{1}, LID: 2, Partition: 3, Rate: 4, Kind: 5, SubnetBits: 6, Device: 7, Distance: 8, Bootstrap: true, QueuePairs: 9}
+	assert.Equal(t, "02"+"01000000000000000000000000000000"+"020003000400"+"05060708"+"010009", hex.EncodeToString(encode(stepOffer, a)))
 }
 
 func refused(t *testing.T, err error) bool {
-	require.True(t, err == nil || errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), "%v", err)
+	require.True(t, err == nil || errors.Is(err, core.ErrProtocol), "%v", err)
 	return err != nil
 }
 
 func FuzzParseOffer(f *testing.F) {
 	f.Add(encode(stepOffer, goodOffer...))
-	f.Add(later(stepOffer, goodOffer...))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		offer, err := parseOffer(message)
 		if refused(t, err) {
@@ -127,7 +97,7 @@ func FuzzParseHello(f *testing.F) {
 	f.Add(encode(stepHello, goodHello))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if h, err := parseHello(message); !refused(t, err) {
-			require.Contains(t, string(message), string(encode(stepHello, h)[messageHead:]))
+			require.Contains(t, string(message), string(encode(stepHello, h)))
 			require.Greater(t, int(h.SlotSize), tagSize)
 			require.Contains(t, []uint32{256, 512, 1024, 2048, 4096}, h.MTU)
 		}
@@ -138,7 +108,7 @@ func FuzzParseReady(f *testing.F) {
 	f.Add(encode[byte](stepReady))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if !refused(t, parseReady(message)) {
-			require.Equal(t, []byte{wireVersion, stepReady, 0, 0}, message[:4])
+			require.Equal(t, []byte{stepReady}, message)
 		}
 	})
 }
@@ -150,7 +120,7 @@ func FuzzParsePick(f *testing.F) {
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if p, err := parsePick(message, 2, 3); !refused(t, err) && p != nil {
 			require.True(t, p.Dialer < 2 && p.Listener < 3)
-			require.Contains(t, string(message), string(encode(stepPick, *p)[messageHead:]))
+			require.Contains(t, string(message), string(encode(stepPick, *p)))
 		}
 	})
 }
@@ -161,8 +131,8 @@ func FuzzParseRefusal(f *testing.F) {
 	f.Add(encode(stepHello, goodHello))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if why := parseRefusal(message); why != nil {
-			require.Equal(t, string(message[3:]), why.Error())
-			require.Equal(t, message[2] == 1, errors.Is(why, core.ErrPinLimit))
+			require.Equal(t, string(message[2:]), why.Error())
+			require.Equal(t, message[1] == 1, errors.Is(why, core.ErrPinLimit))
 			_, err := parseHello(message)
 			require.Error(t, err)
 		}

@@ -8,7 +8,7 @@
 // The host's pool decides what is pinned, so one budget covers both processes.
 //
 // A plugin that crashes or hangs is killed. Its links fail with what it printed last,
-// and their peers move to the next provider that both allow.
+// and their peers fail over to the next provider that both allow.
 package plugin
 
 import (

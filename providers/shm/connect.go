@@ -13,10 +13,11 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/peerpool"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/providers/shm/internal/ring"
 )
 
-// Anyone on the host can connect to the socket, so each side proves the meeting's
+// Anyone on the host can connect to the socket, so each side proves the handshake's
 // secret before it is given a descriptor:
 //
 //	listener                       dialer
@@ -25,15 +26,15 @@ import (
 //	sends its proof and memfds
 //	                               sends its proof and memfds
 //
-// An exchange on the meeting follows each step. So what a side reads is there
-// already, and no call waits for a stranger.
+// An exchange on the bootstrap connection follows each step. So whatever a side reads
+// has arrived already, and no call can be held up by another process that connects.
 
 const socketType = unix.SOCK_SEQPACKET | unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 
-// backlog limits the strangers that are looked at.
+// backlog limits the connections that are checked for the proof.
 const backlog = 64
 
-var errStranger = core.Errorf(core.ErrAuth, "the process on the Unix socket is not the peer")
+var errNotThePeer = core.Errorf(core.ErrAuth, "the process on the Unix socket is not the peer")
 
 func proof(m core.Meeting, dialer bool) []byte {
 	mac := hmac.New(sha256.New, m.Secret())
@@ -42,23 +43,27 @@ func proof(m core.Meeting, dialer bool) []byte {
 }
 
 func (l *link) connect(ctx context.Context, m core.Meeting) error {
-	out, err := l.makeRing()
-	if err != nil {
-		return err
+	out, err := peerpool.NewSealed("pinion-ring", int64(ring.Size))
+	defer socket.CloseAll(out)
+	if err == nil {
+		l.outMem, err = peerpool.MapSealed(out, 0, uint64(ring.Size))
 	}
-	defer closeAll(out)
+	if err != nil {
+		return fmt.Errorf("make a ring: %w", err)
+	}
+	l.out.Ring = ring.At(l.outMem)
 	give := func() error {
 		rights := unix.UnixRights(out, l.endpoint.pool)
 		return os.NewSyscallError("pass descriptors", unix.Sendmsg(l.socket, proof(m, m.Dialed()), rights, nil, unix.MSG_NOSIGNAL))
 	}
 	take := func() error { return l.take(proof(m, !m.Dialed())) }
-	turn := func() error {
+	barrier := func() error {
 		_, err := m.Exchange(ctx, nil)
 		return err
 	}
-	steps := []func() error{func() error { return l.accept(ctx, m) }, give, turn, turn, take}
+	steps := []func() error{func() error { return l.accept(ctx, m) }, give, barrier, barrier, take}
 	if m.Dialed() {
-		steps = []func() error{func() error { return l.dial(ctx, m) }, turn, turn, take, give, turn}
+		steps = []func() error{func() error { return l.dial(ctx, m) }, barrier, barrier, take, give, barrier}
 	}
 	for _, step := range steps {
 		if err = step(); err != nil {
@@ -73,7 +78,7 @@ func (l *link) accept(ctx context.Context, m core.Meeting) error {
 	if err != nil {
 		return os.NewSyscallError("socket", err)
 	}
-	defer closeAll(listener)
+	defer socket.CloseAll(listener)
 	name := rand.Text()
 	if err = errors.Join(unix.Bind(listener, socketAddr(name)), unix.Listen(listener, backlog)); err != nil {
 		return fmt.Errorf("listen on a Unix socket: %w", err)
@@ -85,7 +90,7 @@ func (l *link) accept(ctx context.Context, m core.Meeting) error {
 		return err
 	}
 	for range backlog + 1 {
-		socket, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 		if errors.Is(err, unix.EAGAIN) {
 			break
 		}
@@ -93,13 +98,13 @@ func (l *link) accept(ctx context.Context, m core.Meeting) error {
 			return os.NewSyscallError("accept", err)
 		}
 		got := make([]byte, sha256.Size)
-		if _, err = unix.Read(socket, got); err == nil && hmac.Equal(got, proof(m, true)) {
-			l.socket = socket
+		if _, err = unix.Read(fd, got); err == nil && hmac.Equal(got, proof(m, true)) {
+			l.socket = fd
 			return nil
 		}
-		closeAll(socket)
+		socket.CloseAll(fd)
 	}
-	return errStranger
+	return errNotThePeer
 }
 
 func (l *link) dial(ctx context.Context, m core.Meeting) error {
@@ -124,58 +129,19 @@ func socketAddr(name string) *unix.SockaddrUnix { return &unix.SockaddrUnix{Name
 
 // take receives the peer's ring and pool.
 func (l *link) take(want []byte) error {
-	got, control := make([]byte, sha256.Size), make([]byte, unix.CmsgSpace(2*4))
-	_, n, _, _, err := unix.Recvmsg(l.socket, got, control, unix.MSG_CMSG_CLOEXEC)
+	got := make([]byte, sha256.Size)
+	fds, err := socket.ReceiveFds(l.socket, got, 2)
 	if err != nil {
-		return os.NewSyscallError("receive descriptors", err)
+		return err
 	}
-	var fds []int
-	if messages, _ := unix.ParseSocketControlMessage(control[:n]); len(messages) == 1 {
-		fds, _ = unix.ParseUnixRights(&messages[0])
-	}
-	if !hmac.Equal(got, want) {
-		closeAll(fds...)
-		return errStranger
-	}
-	if len(fds) != 2 {
-		closeAll(fds...)
-		return core.Errorf(core.ErrLimit, "%d of the peer's 2 descriptors arrived", len(fds)).
-			Fix("raise the limit on open files: ulimit -n, or LimitNOFILE= in the service")
-	}
-	defer closeAll(fds[0])
+	defer socket.CloseAll(fds[0])
 	l.pool.Fd = fds[1]
+	if !hmac.Equal(got, want) {
+		return errNotThePeer
+	}
 	if l.inMem, err = peerpool.MapSealed(fds[0], 0, uint64(ring.Size)); err != nil {
 		return fmt.Errorf("map the peer's ring: %w", err)
 	}
 	l.in.Ring = ring.At(l.inMem)
 	return nil
-}
-
-// makeRing maps the outgoing ring, and returns its descriptor.
-func (l *link) makeRing() (int, error) {
-	fd, err := unix.MemfdCreate("pinion-ring", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return -1, os.NewSyscallError("memfd_create", err)
-	}
-	if err = unix.Ftruncate(fd, int64(ring.Size)); err == nil {
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
-	}
-	if err == nil {
-		l.outMem, err = peerpool.MapSealed(fd, 0, uint64(ring.Size))
-	}
-	if err != nil {
-		closeAll(fd)
-		return -1, fmt.Errorf("make a ring: %w", err)
-	}
-	l.out.Ring = ring.At(l.outMem)
-	return fd, nil
-}
-
-// closeAll closes descriptors that hold no unwritten data, and so cannot fail to close.
-func closeAll(fds ...int) {
-	for _, fd := range fds {
-		if fd >= 0 {
-			_ = unix.Close(fd)
-		}
-	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/peerpool"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/providers/shm/internal/ring"
 )
 
@@ -90,7 +91,7 @@ func (l *link) Map(at core.Place, n int) ([]byte, error) { return l.pool.Map(at,
 
 func (l *link) unmap() error {
 	errs := []error{l.pool.Close()}
-	closeAll(l.pool.Fd)
+	socket.CloseAll(l.pool.Fd)
 	for _, mem := range [][]byte{l.inMem, l.outMem} {
 		if mem != nil {
 			errs = append(errs, unix.Munmap(mem))
@@ -103,7 +104,7 @@ func (l *link) unmap() error {
 // that its memory is out of reach.
 func (l *link) Close() error {
 	err := l.unmap()
-	closeAll(l.socket)
+	socket.CloseAll(l.socket)
 	return err
 }
 

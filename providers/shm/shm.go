@@ -8,6 +8,7 @@
 package shm
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -29,12 +30,12 @@ func (provider) Name() string { return "shm" }
 func (provider) Open(env core.Env) (core.Endpoint, error) {
 	// Without /proc every peer looks local, and connecting to it decides.
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return &endpoint{pool: env.Allocator.Fd(), hello: hello{Version: version, Boot: string(boot)}, detached: map[*os.File]struct{}{}}, nil
+	return &endpoint{pool: env.Allocator.Fd(), boot: boot, detached: map[*os.File]struct{}{}}, nil
 }
 
 type endpoint struct {
-	pool  int
-	hello hello
+	pool int
+	boot []byte // differs between hosts
 
 	mu       sync.Mutex
 	detached map[*os.File]struct{} // sockets of peers that have not let go yet
@@ -42,12 +43,12 @@ type endpoint struct {
 }
 
 func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, error) {
-	theirs, err := m.Exchange(ctx, e.hello.encode())
-	if err == nil {
-		err = e.hello.check(theirs)
-	}
+	theirs, err := m.Exchange(ctx, e.boot)
 	if err != nil {
 		return nil, err
+	}
+	if len(theirs) > 0 && len(e.boot) > 0 && !bytes.Equal(theirs, e.boot) {
+		return nil, core.Errorf(core.ErrUnavailable, "the peer is on another host")
 	}
 	l := &link{endpoint: e, socket: -1, pool: peerpool.Pool{Fd: -1}}
 	if err = l.connect(ctx, m); err != nil {

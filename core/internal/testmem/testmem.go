@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/peerpool"
 )
 
 // An allocator's memfd has this size. It hands out only what lies past start, so that no offset fits 32 bits.
@@ -59,18 +60,12 @@ type pin struct {
 
 // New returns an allocator that pins at most budget bytes.
 func New(budget int64) (*Allocator, error) {
-	fd, err := unix.MemfdCreate("pinion-test", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	fd, err := peerpool.NewSealed("pinion-test", size)
 	if err != nil {
 		return nil, err
 	}
 	a := &Allocator{fd: fd, budget: budget, next: start}
-	if err = unix.Ftruncate(fd, size); err == nil {
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK)
-	}
-	if err == nil {
-		a.mem, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	}
-	if err != nil {
+	if a.mem, err = peerpool.MapSealed(fd, 0, size); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
 	return a, nil

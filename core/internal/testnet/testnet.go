@@ -171,7 +171,7 @@ func within(mem []byte, addr uint64, n int) []byte {
 	return nil
 }
 
-// land reports a stale key as a breach of the protocol, so that no move hides it.
+// land reports a stale key as a breach of the protocol, so that no failover hides it.
 func (l *link) land(op operation) error {
 	if copy(within(l.regions[op.key], op.addr, len(op.bytes)), op.bytes) == 0 {
 		return core.Errorf(core.ErrProtocol, "a write to memory that is not pinned on %s", l)

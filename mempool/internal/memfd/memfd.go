@@ -7,6 +7,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/core/peerpool"
 )
 
 // A File only grows, so a peer that maps part of it can never be made to fault.
@@ -17,14 +19,8 @@ type File struct {
 
 // Create makes an empty file.
 func Create(name string) (*File, error) {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
-	if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
-		return nil, errors.Join(os.NewSyscallError("seal a memfd", err), unix.Close(fd))
-	}
-	return &File{fd: fd}, nil
+	fd, err := peerpool.NewSealed(name, 0)
+	return &File{fd: fd}, err
 }
 
 // Fd is the descriptor, which stays the file's.

@@ -9,7 +9,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"sync"
 	"syscall"
 	"time"
@@ -83,7 +82,7 @@ func (m message) check(want step) error {
 type bootstrap struct {
 	*Session
 	mu   sync.Mutex // guards conn, which TLS replaces, against the end of ctx
-	conn socketConn
+	conn net.Conn
 
 	ctx      context.Context // ends with the handshake's time
 	cancel   context.CancelCauseFunc
@@ -93,25 +92,9 @@ type bootstrap struct {
 	early    *message // the peer's result, if it came in place of an exchange
 }
 
-type socketConn interface {
-	net.Conn
-	syscall.Conn
-}
-
-// fileConn takes over a socket, even if it fails.
-func fileConn(fd int) (socketConn, error) {
-	file := os.NewFile(uintptr(fd), "bootstrap")
-	defer func() { _ = file.Close() }() // The connection has its own copy.
-	conn, err := net.FileConn(file)
-	if err != nil {
-		return nil, oserr.WithRemedy(err)
-	}
-	return conn.(socketConn), nil
-}
-
 func (h *Host) newBootstrap(conn net.Conn, dialed bool) *bootstrap {
 	s := &Session{host: h, Local: addrPort(conn.LocalAddr()), Remote: addrPort(conn.RemoteAddr()), dialed: dialed}
-	return &bootstrap{Session: s, conn: conn.(socketConn)}
+	return &bootstrap{Session: s, conn: conn}
 }
 
 func addrPort(a net.Addr) netip.AddrPort {
@@ -236,7 +219,7 @@ func (b *bootstrap) Exchange(_ context.Context, ours []byte) ([]byte, error) {
 }
 
 func (b *bootstrap) Hijack() (fd int, err error) {
-	if fd, err = socket.Duplicate(b.conn); err != nil {
+	if fd, err = socket.Duplicate(b.conn.(syscall.Conn)); err != nil {
 		return -1, fmt.Errorf("take over the socket: %w", oserr.WithRemedy(err))
 	}
 	b.hijacked = true

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/socket"
 )
 
 // MaxInfo limits what a process says of itself in the handshake.
@@ -70,9 +71,9 @@ func (r Route) Close() (err error) {
 // Reconnect starts a goroutine that waits for the pause, and then makes new links with one of the providers.
 // It takes over the bootstrap connection's socket, and passes the result to done, which owns the route.
 // If no provider worked and the bootstrap connection is intact, the route has that socket and no links.
-func (s *Session) Reconnect(socket int, providers []string, pause time.Duration, done func(Route, error)) (cancel func(), err error) {
+func (s *Session) Reconnect(fd int, providers []string, pause time.Duration, done func(Route, error)) (cancel func(), err error) {
 	h := s.host
-	conn, err := fileConn(socket)
+	conn, err := socket.Conn(fd)
 	if err != nil {
 		return nil, err
 	}

@@ -87,7 +87,7 @@ func (b *bootstrap) encrypt(addr string) (binding []byte, err error) {
 	if err != nil {
 		return nil, core.Errorf(err, "make a socket pair for TLS: %w", err)
 	}
-	if control, err := raw.SyscallConn(); err == nil {
+	if control, err := raw.(*net.TCPConn).SyscallConn(); err == nil {
 		_ = control.Control(func(fd uintptr) { socket.SetTrafficClass(int(fd), h.cfg.Env.TrafficClass) })
 	}
 	b.mu.Lock()
@@ -97,15 +97,15 @@ func (b *bootstrap) encrypt(addr string) (binding []byte, err error) {
 	return binding, context.Cause(b.ctx) // If it ended a moment ago, it interrupted only the old connection.
 }
 
-func socketPair() (near, far socketConn, err error) {
+func socketPair() (near, far net.Conn, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	if err != nil {
 		return nil, nil, oserr.WithRemedy(err)
 	}
-	if near, err = fileConn(fds[0]); err != nil {
+	if near, err = socket.Conn(fds[0]); err != nil {
 		return nil, nil, errors.Join(err, unix.Close(fds[1]))
 	}
-	if far, err = fileConn(fds[1]); err != nil {
+	if far, err = socket.Conn(fds[1]); err != nil {
 		return nil, nil, errors.Join(err, near.Close())
 	}
 	return near, far, nil

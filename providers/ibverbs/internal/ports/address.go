@@ -29,7 +29,7 @@ type Address struct {
 	Distance   uint8 // from the process's memory; 0 if it is on that NUMA node, or if that is unknown
 
 	// The rest is set for each peer.
-	Met        bool  // the peers met over this address
+	Bootstrap  bool  // the bootstrap connection uses this address
 	Spare      bool  // it is for when the others fail, and not to stripe over
 	QueuePairs uint8 // how many would keep it busy
 }

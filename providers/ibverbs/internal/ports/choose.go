@@ -32,7 +32,7 @@ func Order(ours, theirs []Address, routed func(ours int, theirs Address) bool) [
 				rank(subnet),
 				int(min(a.Rate, b.Rate)),
 				a.grade(),
-				rank(!a.Spare && !b.Spare, !a.Spare || !b.Spare, a.GID == b.GID, a.Device == b.Device, a.Met && b.Met, a.Met || b.Met),
+				rank(!a.Spare && !b.Spare, !a.Spare || !b.Spare, a.GID == b.GID, a.Device == b.Device, a.Bootstrap && b.Bootstrap, a.Bootstrap || b.Bootstrap),
 			}})
 		}
 	}

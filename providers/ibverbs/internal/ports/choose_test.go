@@ -21,7 +21,7 @@ func address(kind Kind, prefix string, options ...option) Address {
 func roce(prefix string, options ...option) Address { return address(RoCEv2, prefix, options...) }
 func ib(prefix string, options ...option) Address   { return address(InfiniBand, prefix, options...) }
 
-func met(a *Address)    { a.Met = true }
+func met(a *Address)    { a.Bootstrap = true }
 func far(a *Address)    { a.Distance = 11 }
 func fast(a *Address)   { a.Rate = 400 }
 func spare(a *Address)  { a.Spare = true }

@@ -1,18 +1,16 @@
 package child
 
 import (
-	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
-	"slices"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/bulk"
 )
 
-// Two plugins give a link without remote writes the like of them, so that pool memory goes
-// from one pool to the other with no copy through the rings. The link then carries frames.
+// If a link has no remote writes and both its ends are plugins, they emulate them, so that pool memory
+// goes from one pool to the other with no copy through the rings. The link then carries frames.
 // Each starts with a kind and a length of 32 bits, and fields of 64, all little-endian.
 const (
 	frameBytes  = iota + 1 // that many bytes of the host's stream follow
@@ -30,12 +28,6 @@ var (
 	frameFields = [frameKinds]int{framePut: 2, frameCopy: 5}
 	le          = binary.LittleEndian
 )
-
-// agreeOnFrames swaps the versions that each side has, a byte for each.
-func agreeOnFrames(ctx context.Context, m core.Meeting) (bool, error) {
-	theirs, err := m.Exchange(ctx, []byte{framesVersion})
-	return slices.Contains(theirs, framesVersion), err
-}
 
 // A framer is the device of every framed link. It has nothing to pin.
 type framer struct{}
@@ -72,7 +64,8 @@ type framed struct {
 func (*framed) Registrar() core.Registrar { return framer{} }
 func (f *framed) Written() uint64         { return f.written }
 
-// Halt is called when the loop has let go of the link. That leaves only the copies that a peer has yet to make, which it will now discard.
+// Halt is called once the loop no longer pumps the link. The peer may still have copies to make
+// from this side's pool. Closing the link tells it to discard them.
 func (f *framed) Halt() {
 	if f.copying > 0 {
 		_ = f.gate.Close() // The host's own Close reports a failure.
@@ -217,7 +210,8 @@ func (f *framed) readHead() (got int, copied uint64, err error) {
 
 var errAbandoned = fmt.Errorf("the peer closed the link while its memory was copied: %w", io.ErrUnexpectedEOF)
 
-// follows counts the bytes that were copied just before dst. Only they tell how large a transfer is.
+// follows counts the bytes that were copied to the addresses just before dst. A plugin sees only
+// pieces, so that is its one way to tell that a transfer is large.
 func (f *framed) follows(dst []byte) uint64 {
 	at := address(dst)
 	if at != f.runEnd {

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/protocol"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/rings"
 )
@@ -62,7 +63,7 @@ func (ls *links) remove(slot uint64) {
 	_ = unix.Munmap(mem)
 }
 
-// adopt starts to pump a link and its rails, or closes them. frames says that the peer takes this package's.
+// adopt starts to pump a link and its rails, or closes them. frames is true if the peer's plugin speaks those of framed.go.
 func (s *server) adopt(first core.Link, frames bool) (made protocol.Links, err error) {
 	all := []core.Link{first}
 	if striped, ok := first.(core.Striped); ok {
@@ -111,7 +112,7 @@ func (s *server) adoptOne(link core.Link, frames bool) (l protocol.Link, err err
 	return l, nil
 }
 
-// copyTime is how long a halt waits for a peer that copies from this side's pool. It is less than any patience of the host's.
+// copyTime is how long a halt waits for a peer that copies from this side's pool. It is less than the host allows for any call.
 const copyTime = time.Second
 
 func (s *server) halt(_ context.Context, which protocol.Ref) (none protocol.None, _ error) {
@@ -119,15 +120,18 @@ func (s *server) halt(_ context.Context, which protocol.Ref) (none protocol.None
 	if err != nil {
 		return none, err
 	}
-	deadline, removed := time.Now().Add(copyTime), false
-	for !removed {
+	deadline := time.Now().Add(copyTime)
+	retry := backoff.Backoff{Min: 100 * time.Microsecond, Max: time.Millisecond}
+	for ; ; time.Sleep(retry.Next()) {
+		var copying bool
 		s.loop.do(func() {
-			if removed = p.framed == nil || p.framed.copying == 0 || len(p.shared.Failure()) > 0 || time.Now().After(deadline); removed {
+			copying = p.framed != nil && p.framed.copying > 0 && len(p.shared.Failure()) == 0 && time.Now().Before(deadline)
+			if !copying {
 				s.loop.remove(p)
 			}
 		})
-		if !removed {
-			time.Sleep(time.Millisecond)
+		if !copying {
+			break
 		}
 	}
 	if p.writer != nil {

@@ -9,7 +9,7 @@ import (
 	"github.com/pinion-ps/pinion/providers/plugin/internal/rings"
 )
 
-// A gate spares a link the calls that it has said would be in vain, until its descriptor signals.
+// A gate wraps a link. Once a read finds nothing or a write no room, it skips further ones until the descriptor signals.
 type gate struct {
 	core.Link
 	polled             core.Polled // the same link, or nil

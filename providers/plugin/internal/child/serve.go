@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/protocol"
 )
 
@@ -29,7 +30,7 @@ type server struct {
 	pool           *pool
 	loop           *loop
 	links          links
-	meetings       meetings
+	handshakes     handshakes
 
 	mu       sync.Mutex
 	env      core.Env
@@ -68,7 +69,7 @@ func newServer(p core.Provider) (s *server, err error) {
 	for fd := protocol.FdSocketDir; fd < protocol.FdEnd; fd++ {
 		unix.CloseOnExec(fd)
 	}
-	conn, err := protocol.Conn(protocol.FdHost)
+	conn, err := socket.Conn(protocol.FdHost)
 	if err != nil {
 		return nil, fmt.Errorf("take the host's socket: %w", err)
 	}
@@ -102,7 +103,7 @@ func awaitHost() (err error) {
 func (s *server) GRPCServer(_ *goplugin.GRPCBroker, to *grpc.Server) error {
 	protocol.Offer(to, protocol.Plugin,
 		protocol.Probe.Handle(s.probe), protocol.Inspect.Handle(s.inspect), protocol.Open.Handle(s.open), protocol.Close.Handle(s.close),
-		protocol.Connect.Handle(s.connect), protocol.Abandon.Handle(s.meetings.abandon),
+		protocol.Connect.Handle(s.connect), protocol.Abandon.Handle(s.handshakes.abandon),
 		protocol.Halt.Handle(s.halt), protocol.CloseLink.Handle(s.closeLink),
 		protocol.Register.Handle(s.pool.register), protocol.Deregister.Handle(s.pool.deregister), protocol.Run.Handle(s.pool.run))
 	return nil

@@ -29,14 +29,14 @@ type process struct {
 	pid      atomic.Int64
 
 	wiring
-	program   program
-	client    *goplugin.Client
-	unstarted error // from go-plugin
-	conn      *grpc.ClientConn
-	callbacks *grpc.Server
-	serving   sync.WaitGroup
-	meetings  meetings
-	pool      pool
+	program    program
+	client     *goplugin.Client
+	unstarted  error // from go-plugin
+	conn       *grpc.ClientConn
+	callbacks  *grpc.Server
+	serving    sync.WaitGroup
+	handshakes handshakes
+	pool       pool
 
 	verdict atomic.Pointer[core.Error] // why the host ended it
 	failure atomic.Pointer[error]      // set once it has ended, and so touches no memory

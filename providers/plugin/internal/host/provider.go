@@ -71,7 +71,7 @@ func (p *provider) open(env core.Env) (*process, error) {
 	return running, nil
 }
 
-// failed keeps the plugin from starting for a peer timeout. Its peers then move on
+// failed keeps the plugin from starting for a peer timeout. Its peers then fail over
 // to another provider, and do not each wait for it to fail again.
 func (p *provider) failed(env core.Env, err error) {
 	p.mu.Lock()

@@ -87,10 +87,10 @@ func (p *provider) launch(env core.Env) (*process, error) {
 			Fix("check that it is a program for this machine that you may run, and that TMPDIR is a folder that you may write to")
 	}
 	r.judgeStart(time.Since(began))
-	closeAll(&r.theirs)
+	r.closeTheirs()
 	r.callbacks = grpc.NewServer(grpc.WaitForHandlers(true), grpc.MaxRecvMsgSize(protocol.MaxMessage), grpc.MaxConcurrentStreams(maxCalls))
 	protocol.Offer(r.callbacks, protocol.Host,
-		protocol.Exchange.Handle(r.meetings.exchange), protocol.Hijack.Handle(r.hijack), protocol.Log.Handle(r.log),
+		protocol.Exchange.Handle(r.handshakes.exchange), protocol.Hijack.Handle(r.hijack), protocol.Log.Handle(r.log),
 		protocol.Budget.Handle(r.pool.budget), protocol.Reserve.Handle(r.pool.reserve), protocol.Charge.Handle(r.pool.charge),
 		protocol.Release.Handle(r.pool.release), protocol.Unpin.Handle(r.pool.unpin))
 	r.serving.Go(func() { _ = r.callbacks.Serve(listenFor(r.calls)) })
@@ -108,7 +108,7 @@ func (r *process) judgeStart(took time.Duration) {
 	case version == "":
 	case version != strconv.Itoa(protocol.Version):
 		r.blame(core.Errorf(core.ErrVersion, "speaks version %.10s of the plugin protocol, and this process speaks version %d", version, protocol.Version).
-			Fix("build it with this release of Pinion, or run a later one"))
+			Fix("build it with this release of Pinion"))
 	default:
 		r.blame(core.Errorf(core.ErrPeerLost, "failed its handshake: %w", r.unstarted).Fix(remedy))
 	}

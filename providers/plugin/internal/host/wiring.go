@@ -1,13 +1,14 @@
 package host
 
 import (
-	"errors"
 	"net"
 	"os"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/pinion-ps/pinion/core/peerpool"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/protocol"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/rings"
 )
@@ -30,7 +31,7 @@ func (w *wiring) open(inherited *[protocol.FdEnd]int, pool int) (err error) {
 		return os.NewSyscallError("socketpair", err)
 	}
 	w.theirs = append(w.theirs, calls[1])
-	if w.calls, err = protocol.Conn(calls[0]); err != nil {
+	if w.calls, err = socket.Conn(calls[0]); err != nil {
 		return err
 	}
 	lifeline, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
@@ -44,29 +45,24 @@ func (w *wiring) open(inherited *[protocol.FdEnd]int, pool int) (err error) {
 		}
 		w.ours = append(w.ours, *bell)
 	}
-	if w.rings, err = unix.MemfdCreate("pinion-plugin", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING); err != nil {
-		return os.NewSyscallError("memfd_create", err)
+	if w.rings, err = peerpool.NewSealed("pinion-plugin", rings.HeaderSize); err != nil {
+		return err
 	}
 	w.ours = append(w.ours, w.rings)
-	_, err = unix.FcntlInt(uintptr(w.rings), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
-	if err = errors.Join(err, unix.Ftruncate(w.rings, rings.HeaderSize)); err == nil {
-		w.header, w.headerMem, err = rings.MapHeader(w.rings)
-	}
+	w.header, w.headerMem, err = rings.MapHeader(w.rings)
 	inherited[protocol.FdHost], inherited[protocol.FdLifeline], inherited[protocol.FdPool] = calls[1], lifeline[1], pool
 	inherited[protocol.FdRings], inherited[protocol.FdPluginBell], inherited[protocol.FdHostBell] = w.rings, w.pluginBell, w.hostBell
 	return err
 }
 
-func closeAll(fds *[]int) {
-	for _, fd := range *fds {
-		_ = unix.Close(fd) // None holds unwritten data.
-	}
-	*fds = nil
+func (w *wiring) closeTheirs() {
+	socket.CloseAll(w.theirs...)
+	w.theirs = nil
 }
 
 func (w *wiring) close() {
-	closeAll(&w.theirs)
-	closeAll(&w.ours)
+	w.closeTheirs()
+	socket.CloseAll(w.ours...)
 	if w.calls != nil {
 		_ = w.calls.Close()
 	}

@@ -1,8 +1,7 @@
 // Package protocol is what a host and its plugin say to each other over gRPC.
 //
-// Messages are JSON, and a reader ignores the fields that it does not know. So a later
-// release may add optional fields and methods. Any other change needs a new [Version],
-// served beside this one.
+// Messages are JSON. Plugins are built apart from their host, so a change that an existing
+// plugin would misread needs a new [Version], and the host then refuses that plugin.
 package protocol
 
 import (
@@ -43,7 +42,7 @@ const (
 	Inspect    Method[None, Findings]       = "/" + Plugin + "/Inspect"
 	Open       Method[None, None]           = "/" + Plugin + "/Open"
 	Connect    Method[Meeting, Links]       = "/" + Plugin + "/Connect"
-	Abandon    Method[Ref, None]            = "/" + Plugin + "/Abandon" // a meeting
+	Abandon    Method[Ref, None]            = "/" + Plugin + "/Abandon" // a Connect
 	Halt       Method[Ref, None]            = "/" + Plugin + "/Halt"
 	CloseLink  Method[Ref, None]            = "/" + Plugin + "/CloseLink"
 	Register   Method[Region, Registration] = "/" + Plugin + "/Register"
@@ -55,7 +54,7 @@ const (
 // The host's methods.
 const (
 	Exchange Method[Bytes, Bytes]       = "/" + Host + "/Exchange"
-	Hijack   Method[Ref, None]          = "/" + Host + "/Hijack" // the meeting's socket is then on the lifeline
+	Hijack   Method[Ref, None]          = "/" + Host + "/Hijack" // the bootstrap connection's socket is then on the lifeline
 	Budget   Method[None, Allowance]    = "/" + Host + "/Budget"
 	Reserve  Method[Claim, Reservation] = "/" + Host + "/Reserve"
 	Charge   Method[Claim, Charged]     = "/" + Host + "/Charge"

@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net"
-	"os"
 	"path"
 	"time"
 
@@ -63,13 +61,6 @@ func (m Method[Q, R]) Handle(f func(context.Context, Q) (R, error)) grpc.MethodD
 // Offer adds a service to a server.
 func Offer(s *grpc.Server, service string, methods ...grpc.MethodDesc) {
 	s.RegisterService(&grpc.ServiceDesc{ServiceName: service, Methods: methods}, nil)
-}
-
-// Conn takes over a connected socket.
-func Conn(fd int) (net.Conn, error) {
-	file := os.NewFile(uintptr(fd), "plugin")
-	defer func() { _ = file.Close() }() // The connection has its own copy.
-	return net.FileConn(file)
 }
 
 // Within is the time that ctx has left, as messages give it.

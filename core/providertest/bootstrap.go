@@ -15,12 +15,12 @@ import (
 	"github.com/pinion-ps/pinion/core/socket"
 )
 
-// A meeting lets two endpoints connect with no fabric above them.
-type meeting struct {
+// A bootstrap lets two endpoints connect with no fabric above them.
+type bootstrap struct {
 	conn     *net.TCPConn
 	dialed   bool
 	secret   []byte
-	peer     *meeting
+	peer     *bootstrap
 	inbox    chan []byte
 	over     chan struct{} // closed when this side's Connect has returned
 	hijacked bool
@@ -28,31 +28,31 @@ type meeting struct {
 	beforeExchange func()
 }
 
-// meetings returns the dialer's side and the listener's.
-func (r *rig) meetings() [2]*meeting {
+// bootstraps returns the dialer's side and the listener's.
+func (r *rig) bootstraps() [2]*bootstrap {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(r, err)
 	defer l.Close()
 	secret := []byte(rand.Text() + rand.Text())[:32]
-	side := func(conn *net.TCPConn, err error) *meeting {
+	side := func(conn *net.TCPConn, err error) *bootstrap {
 		require.NoError(r, err)
 		r.later(func() { _ = conn.Close() }) // Hijack may have closed it.
-		return &meeting{conn: conn, secret: secret, inbox: make(chan []byte, 2), over: make(chan struct{}), beforeExchange: func() {}}
+		return &bootstrap{conn: conn, secret: secret, inbox: make(chan []byte, 2), over: make(chan struct{}), beforeExchange: func() {}}
 	}
 	a := side(net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr)))
 	b := side(l.AcceptTCP())
 	a.dialed, a.peer, b.peer = true, b, a
-	return [2]*meeting{a, b}
+	return [2]*bootstrap{a, b}
 }
 
-func (m *meeting) Dialed() bool   { return m.dialed }
-func (m *meeting) Secret() []byte { return m.secret }
+func (m *bootstrap) Dialed() bool   { return m.dialed }
+func (m *bootstrap) Secret() []byte { return m.secret }
 
-func (m *meeting) Addrs() (local, remote netip.AddrPort) {
+func (m *bootstrap) Addrs() (local, remote netip.AddrPort) {
 	return netip.MustParseAddrPort(m.conn.LocalAddr().String()), netip.MustParseAddrPort(m.conn.RemoteAddr().String())
 }
 
-func (m *meeting) Exchange(ctx context.Context, ours []byte) ([]byte, error) {
+func (m *bootstrap) Exchange(ctx context.Context, ours []byte) ([]byte, error) {
 	if m.beforeExchange(); ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -76,9 +76,11 @@ func (m *meeting) Exchange(ctx context.Context, ours []byte) ([]byte, error) {
 	}
 }
 
-func (m *meeting) Trial(ctx context.Context, link core.Link) error { return fabric.Trial(ctx, m, link) }
+func (m *bootstrap) Trial(ctx context.Context, link core.Link) error {
+	return fabric.Trial(ctx, m, link)
+}
 
-func (m *meeting) Hijack() (fd int, err error) {
+func (m *bootstrap) Hijack() (fd int, err error) {
 	m.hijacked = true
 	fd, err = socket.Duplicate(m.conn)
 	return fd, errors.Join(err, m.conn.Close())

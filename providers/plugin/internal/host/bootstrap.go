@@ -11,39 +11,40 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/protocol"
 )
 
 // overtime is how long past its deadline a provider may go on exchanging, to tell the peer how it went.
 const overtime = time.Second
 
-// meetings are those for which the plugin is making links.
-type meetings struct {
+// handshakes are those for which the plugin is making links.
+type handshakes struct {
 	last atomic.Uint64
-	open sync.Map // of *meeting, by number
+	open sync.Map // of *bootstrap, by number
 }
 
-type meeting struct {
+type bootstrap struct {
 	mu sync.Mutex
 	core.Meeting
 	over    bool
 	failure error // of an exchange
 }
 
-func (ms *meetings) with(id uint64, f func(*meeting) error) error {
-	if found, ok := ms.open.Load(id); ok {
-		m := found.(*meeting)
+func (hs *handshakes) with(id uint64, f func(*bootstrap) error) error {
+	if found, ok := hs.open.Load(id); ok {
+		m := found.(*bootstrap)
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		if !m.over {
 			return f(m)
 		}
 	}
-	return core.Errorf(core.ErrClosed, "the meeting is over")
+	return core.Errorf(core.ErrClosed, "the handshake is over")
 }
 
-func (ms *meetings) exchange(ctx context.Context, ours protocol.Bytes) (theirs protocol.Bytes, err error) {
-	err = ms.with(ours.Meeting, func(m *meeting) error {
+func (hs *handshakes) exchange(ctx context.Context, ours protocol.Bytes) (theirs protocol.Bytes, err error) {
+	err = hs.with(ours.Meeting, func(m *bootstrap) error {
 		theirs.Data, m.failure = m.Exchange(ctx, ours.Data)
 		return m.failure
 	})
@@ -51,25 +52,25 @@ func (ms *meetings) exchange(ctx context.Context, ours protocol.Bytes) (theirs p
 }
 
 func (r *process) hijack(_ context.Context, which protocol.Ref) (protocol.None, error) {
-	return protocol.None{}, r.meetings.with(which.ID, func(m *meeting) error {
+	return protocol.None{}, r.handshakes.with(which.ID, func(m *bootstrap) error {
 		fd, err := m.Hijack()
 		if err != nil {
 			return err
 		}
-		defer closeAll(&[]int{fd})
+		defer socket.CloseAll(fd)
 		return os.NewSyscallError("pass the socket", unix.Sendmsg(r.lifeline, []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT))
 	})
 }
 
 func (r *process) connect(ctx context.Context, with core.Meeting, relay bool) (core.Link, error) {
-	m, request := &meeting{Meeting: with}, protocol.Meeting{
-		ID: r.meetings.last.Add(1), Dialed: with.Dialed(), Secret: with.Secret(), Within: protocol.Within(ctx), Relay: relay,
+	m, request := &bootstrap{Meeting: with}, protocol.Meeting{
+		ID: r.handshakes.last.Add(1), Dialed: with.Dialed(), Secret: with.Secret(), Within: protocol.Within(ctx), Relay: relay,
 	}
 	request.Local, request.Remote = with.Addrs()
-	r.meetings.open.Store(request.ID, m)
+	r.handshakes.open.Store(request.ID, m)
 	made, err := r.await(ctx, request)
-	r.meetings.open.Delete(request.ID)
-	// An exchange may still be under way, and the caller is about to use the meeting.
+	r.handshakes.open.Delete(request.ID)
+	// An exchange may still be under way, and the caller is about to use the bootstrap connection.
 	m.mu.Lock()
 	m.over = true
 	m.mu.Unlock()
@@ -82,7 +83,7 @@ func (r *process) connect(ctx context.Context, with core.Meeting, relay bool) (c
 	return nil, err
 }
 
-// await never stops listening for the answer, because that may name links.
+// await calls Connect. Even after ctx has ended it waits for the answer, which may name links that must be closed.
 func (r *process) await(ctx context.Context, request protocol.Meeting) (protocol.Links, error) {
 	waiting, giveUp := context.WithCancel(context.Background())
 	defer giveUp()

@@ -40,7 +40,7 @@ func checkHalt(r *rig) {
 		err := doomed.Wait(cancelled())
 		require.ErrorIs(r, err, context.Canceled)
 		require.NotErrorIs(r, err, core.ErrQuarantined)
-		copy(mine, poisoned(size))
+		poison(mine)
 		before := bytes.Clone(lent)
 		resume()
 
@@ -53,7 +53,7 @@ func checkHalt(r *rig) {
 		require.NoError(r, g.Wait(r.ctx))
 		require.NoError(r, doomedGrant.Wait(r.ctx))
 		r.same(other, copied, "a transfer beside the cancelled one")
-		r.same(poisoned(size), mine, "registered memory of a cancelled transfer")
+		r.stillPoisoned(mine, "registered memory of a cancelled transfer")
 		r.same(before, lent, "the peer's side of a cancelled transfer")
 		assert.Equal(r, int64(round+1), b.node.Stats().Moves)
 		a.freeAll()

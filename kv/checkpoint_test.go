@@ -75,6 +75,7 @@ func (j *job) train(c *kv.Client, step int) (all []kv.Tensor) {
 }
 
 func TestTrainingGoesOnAlikeOnAnyNumberOfServers(t *testing.T) {
+	t.Parallel()
 	unbroken, cfg := startJob(t, 1, 1, kv.Config{}), durable(t)
 	reference := unbroken.visit()
 	for step, servers := range []int{1, 3, 3, 16, 2} {
@@ -92,6 +93,7 @@ func TestTrainingGoesOnAlikeOnAnyNumberOfServers(t *testing.T) {
 }
 
 func TestOneServersCheckpointHoldsPlainTensors(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 1, durable(t))
 	c, want := j.visit(), kv.Wrap("dense.weight", []float32{1, 2, 3, 4, 5, 6}, 2, 3)
 	require.NoError(t, c.Push(j.ctx, kv.Set, want))
@@ -106,6 +108,7 @@ func TestOneServersCheckpointHoldsPlainTensors(t *testing.T) {
 }
 
 func TestACheckpointNeverCutsAPush(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]int64{"with room to set data aside": 0, "on full servers": 10 << 20} {
 		t.Run(name, func(t *testing.T) {
 			const checkpoints, length = 6, 1 << 20
@@ -156,6 +159,7 @@ func TestACheckpointNeverCutsAPush(t *testing.T) {
 }
 
 func TestAllGoBackWhenAServerIsLost(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, durable(t))
 	ws, x := j.join(), ramp("x", 300_001, 1)
 	require.NoError(t, ws[0].Push(j.ctx, kv.Add, x))
@@ -182,6 +186,7 @@ func TestAllGoBackWhenAServerIsLost(t *testing.T) {
 }
 
 func TestServersThatShutDownLoseNothing(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, durable(t))
 	c, ones := j.visit(), kv.Wrap("x", slices.Repeat([]int32{1}, 100_000))
 	ctx, stop := context.WithCancel(j.ctx)
@@ -205,6 +210,7 @@ func TestServersThatShutDownLoseNothing(t *testing.T) {
 }
 
 func TestAClientThatComesBackDuringACheckpointLosesNothing(t *testing.T) {
+	t.Parallel()
 	for step, applied := range map[wire.Step]bool{wire.StepClose: true, wire.StepWrite: false, wire.StepCommit: false} {
 		t.Run(string(step), func(t *testing.T) {
 			j := startJob(t, 1, 2, durable(t))
@@ -239,6 +245,7 @@ func TestAClientThatComesBackDuringACheckpointLosesNothing(t *testing.T) {
 }
 
 func TestWritesFailWhileAServerStaysAway(t *testing.T) {
+	t.Parallel()
 	cfg := durable(t)
 	cfg.PeerTimeout = 2 * time.Second
 	j := startJob(t, 1, 2, cfg)
@@ -253,6 +260,7 @@ func TestWritesFailWhileAServerStaysAway(t *testing.T) {
 }
 
 func TestCheckpointsAtAnIntervalSkipWhatHasNotChanged(t *testing.T) {
+	t.Parallel()
 	cfg := durable(t)
 	cfg.CheckpointInterval = 5 * time.Millisecond
 	j := startJob(t, 1, 2, cfg)
@@ -288,6 +296,7 @@ func failsToStart(t *testing.T, servers int, change func(rank int, cfg *kv.Confi
 }
 
 func TestADamagedCheckpointIsNamedAndNotLoaded(t *testing.T) {
+	t.Parallel()
 	cfg := durable(t)
 	j := startJob(t, 1, 2, cfg)
 	c := j.visit()
@@ -325,6 +334,7 @@ func TestADamagedCheckpointIsNamedAndNotLoaded(t *testing.T) {
 }
 
 func TestServersWithFoldersOfTheirOwn(t *testing.T) {
+	t.Parallel()
 	folders := []string{t.TempDir(), t.TempDir()}
 	start := func(order ...int) *job {
 		j := startScheduler(t, 1, 2, kv.Config{})
@@ -348,6 +358,7 @@ func TestServersWithFoldersOfTheirOwn(t *testing.T) {
 }
 
 func TestTwoServersCannotShareAShard(t *testing.T) {
+	t.Parallel()
 	cfg := durable(t)
 	startJob(t, 1, 1, cfg)
 	requireFailure(t, failsToStart(t, 1, func(_ int, own *kv.Config) { own.Data = cfg.Data }), kv.ErrCheckpoint, "in use by another server", fmt.Sprint(os.Getpid()))

@@ -3,22 +3,17 @@ package kv
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"sync"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/client"
+	"github.com/pinion-ps/pinion/kv/internal/control"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
-
-// parallelDials is how many servers are dialled at once.
-const parallelDials = 8
 
 // A Client pushes to and pulls from a job's store. Its methods are safe for
 // concurrent use. A server takes one client's calls on a key in the order in
@@ -26,115 +21,47 @@ const parallelDials = 8
 //
 // If a connection breaks, calls on the store wait for it to be mended, and each is applied once.
 type Client struct {
-	*process
-	control *control
-	seat    wire.Seat
-	servers []*connection
-
-	mu       sync.Mutex
-	stored   map[string]wire.Spec // keys that were stored when this client last asked; a table's has no type
-	inFlight int
-	gate     gate
-	calls    []*call    // for reuse
-	requests []*request // for reuse
-	grants   []*fabric.Grant
-	grouping
-
-	joined  bool
-	away    int // servers that have no link
-	durable bool
-	origin  wire.Origin
-	untold  error // a rollback
-
-	cut, marked uint64 // the latest that it has heard of, and marked
-	together    int    // calls that are being posted, and callers of Together
+	memory
+	client *client.Client
 }
 
-// Visit connects to a job without taking a worker's place. It returns once all
-// servers are there.
+// A Handle is a call or a response under way. Its Wait(ctx) must be called, once. That returns when the
+// call has finished, or ctx has ended and the call has been cancelled. Either way the caller's own memory
+// is then out of the peers' reach. So is pool memory, unless the error matches [core.ErrQuarantined].
+//
+// Its Await(ctx) reports whether Wait would return at once. It waits for that until ctx ends, and cancels nothing.
+type Handle = async.Handle
+
+// A RollbackError says that a server was lost, and that at Time all went back to the checkpoint Version. Every write since
+// then is lost. The calls on the store that were under way fail with it, or else the next one does. Later calls work.
+type RollbackError = client.RollbackError
+
+// Visit connects to a job as a plain client, which takes no worker's rank. It returns once all servers are there.
 func Visit(ctx context.Context, cfg Config) (*Client, error) {
-	cfg.Rank = nil
-	return connect(ctx, cfg, wire.Visitor)
-}
-
-func newClient(cfg Config, role wire.Role) (*Client, error) {
-	p, err := newProcess(cfg, role)
-	if err != nil {
-		return nil, err
-	}
-	c := &Client{process: p, control: p.newControl(cfg.Scheduler, role), stored: map[string]wire.Spec{}}
-	c.gate.mu = &c.mu
-	return c, nil
+	cfg.Rank, cfg.Launch = nil, nil
+	return connect(ctx, cfg, wire.Client)
 }
 
 func connect(ctx context.Context, cfg Config, role wire.Role) (*Client, error) {
-	c, err := newClient(cfg, role)
+	p, err := cfg.newProcess(role)
 	if err != nil {
 		return nil, err
 	}
-	if err = c.watch(c.sample); err == nil {
-		err = c.join(ctx)
+	c := client.New(control.NewMember(p, cfg.job(), wire.MemberState{}), cfg.RoundTimeout)
+	if err = cfg.watch(p, c.Sample); err == nil {
+		err = c.Join(ctx)
 	}
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
-	return c, nil
-}
-
-func (c *Client) join(ctx context.Context) error {
-	deadline := time.Now().Add(c.cfg.JoinTimeout)
-	if err := c.control.dial(ctx, deadline, nil); err != nil {
-		return err
-	}
-	c.control.line.Push()
-	if err := c.control.join(ctx, deadline, func() bool { return c.control.seat != nil && c.control.servers != nil }); err != nil {
-		return err
-	}
-	seat, servers := c.control.place()
-	c.node.Expect(len(servers.List))
-	c.mu.Lock()
-	c.seat, c.away = seat, len(servers.List)
-	for rank := range servers.List {
-		c.servers = append(c.servers, &connection{client: c, rank: rank})
-	}
-	c.mu.Unlock()
-	dials, ctx := errgroup.WithContext(ctx)
-	dials.SetLimit(parallelDials)
-	for _, s := range c.servers {
-		dials.Go(func() error { return s.connect(ctx) })
-	}
-	if err := dials.Wait(); err != nil {
-		return err
-	}
-	c.enterSet()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.joined, c.untold = true, nil
-	return nil
-}
-
-func (c *Client) ownRank() int { return c.seat.Rank / c.seat.Size.Groups }
-
-func (c *Client) sample(_ context.Context, sample *hook.Sample) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.joined {
-		sample.NotReady = errors.New("it has not joined the job yet")
-	} else if c.away > 0 {
-		sample.NotReady = fmt.Errorf("%d of its servers are away", c.away)
-	}
+	return &Client{memory{p.Pool}, c}, nil
 }
 
 // Close leaves the job. Calls that have not finished fail.
-func (c *Client) Close() error {
-	err := c.closeNode()
-	c.control.close()
-	c.gate.close()
-	return errors.Join(err, c.closePool())
-}
+func (c *Client) Close() error { return c.client.Close() }
 
 // Servers is how many servers the job has.
-func (c *Client) Servers() int { return len(c.servers) }
+func (c *Client) Servers() int { return c.client.Servers() }
 
 // Stats is a process's use of memory and of its providers.
 type Stats struct {
@@ -150,12 +77,9 @@ type Stats struct {
 
 // Stats returns the client's present state.
 func (c *Client) Stats() Stats {
-	stats := Stats{Pool: c.pool.Stats(), Transport: c.node.Stats()}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, s := range c.servers {
-		stats.Providers = append(stats.Providers, s.peer.Provider())
-		stats.Rails = max(stats.Rails, s.peer.Rails())
+	stats := Stats{Pool: c.pool.Stats(), Transport: c.client.Node.Stats()}
+	for _, peer := range c.client.Peers() {
+		stats.Providers, stats.Rails = append(stats.Providers, peer.Provider()), max(stats.Rails, peer.Rails())
 	}
 	slices.Sort(stats.Providers)
 	stats.Providers = slices.Compact(stats.Providers)
@@ -173,17 +97,17 @@ const (
 	Set
 )
 
-func (m PushMode) check() error {
+func (m PushMode) flags() (wire.Flags, error) {
 	if m > Set {
-		return core.Errorf(core.ErrInvalid, "%d is not a push mode", m)
+		return 0, core.Errorf(core.ErrInvalid, "%d is not a push mode", m)
 	}
-	return nil
+	return wire.Flags(m) * wire.FlagSet, nil
 }
 
 // Push is [Client.StartPush] and then Wait.
 func (c *Client) Push(ctx context.Context, mode PushMode, tensors ...Tensor) error {
 	h, err := c.StartPush(ctx, mode, tensors...)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartPush starts adding tensors to the store, or setting them. Their memory must
@@ -191,23 +115,27 @@ func (c *Client) Push(ctx context.Context, mode PushMode, tensors ...Tensor) err
 // key, nothing is pushed. If Wait fails after values may have changed, its error
 // matches [ErrPartial].
 func (c *Client) StartPush(ctx context.Context, mode PushMode, tensors ...Tensor) (Handle, error) {
-	if err := mode.check(); err != nil {
+	flags, err := mode.flags()
+	if err != nil {
 		return Handle{}, err
 	}
-	job := work{op: wire.Push, flags: uint8(mode) * wire.FlagSet, in: tensors}
-	if err := c.check(ctx, &job); err != nil {
-		return Handle{}, err
+	return c.client.StartPush(ctx, flags, tensors)
+}
+
+// CheckPush returns the error that a push of such tensors would get for differing
+// from the stored keys. It lets a caller who pushes in several calls stop before the first.
+func (c *Client) CheckPush(ctx context.Context, mode PushMode, infos ...Info) error {
+	flags, err := mode.flags()
+	if err != nil {
+		return err
 	}
-	if err := c.declare(ctx, mode, tensors); err != nil {
-		return Handle{}, err
-	}
-	return c.start(ctx, job)
+	return c.client.CheckPush(ctx, flags, infos)
 }
 
 // Pull is [Client.StartPull] and then Wait.
 func (c *Client) Pull(ctx context.Context, tensors ...Tensor) error {
 	h, err := c.StartPull(ctx, tensors...)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartPull starts reading stored values into tensors, which must have the stored
@@ -215,12 +143,38 @@ func (c *Client) Pull(ctx context.Context, tensors ...Tensor) error {
 // A pull that overlaps another client's push of a large key may see that push on
 // some servers' parts and not yet on others'.
 func (c *Client) StartPull(ctx context.Context, tensors ...Tensor) (Handle, error) {
-	job := work{op: wire.Pull, out: tensors}
-	if err := c.check(ctx, &job); err != nil {
-		return Handle{}, err
-	}
-	if err := c.checkStored(ctx, tensors, false); err != nil {
-		return Handle{}, err
-	}
-	return c.start(ctx, job)
+	return c.client.StartPull(ctx, tensors)
+}
+
+// Stat returns the type and shape of a stored tensor.
+func (c *Client) Stat(ctx context.Context, key string) (Info, error) { return c.client.Stat(ctx, key) }
+
+// List returns every stored tensor, sorted by key. [Client.Tables] gives the tables.
+func (c *Client) List(ctx context.Context) ([]Info, error) { return c.client.List(ctx) }
+
+// Delete removes tensors and tables, with their optimisers' state. A key that is not stored is no error.
+// Calls of other clients that overlap it may fail, or leave some of the key stored.
+func (c *Client) Delete(ctx context.Context, keys ...string) error { return c.client.Delete(ctx, keys) }
+
+// A Checkpoint is one that is whole on disk.
+type Checkpoint struct {
+	Version uint64
+	Bytes   int64 // that were written for it, by all servers
+}
+
+// Checkpoint has the servers save the store, while the job goes on. It holds every write that had
+// finished before the call. If ctx ends first, the checkpoint may still be made.
+func (c *Client) Checkpoint(ctx context.Context) (Checkpoint, error) {
+	o, err := c.client.Checkpoint(ctx)
+	return Checkpoint{o.Checkpoint.Version, o.Bytes}, err
+}
+
+// Together makes the writes that this client starts before end is called one push, as far as checkpoints
+// go: each has all of them or none. Other clients' writes may have to wait for that, so keep it short.
+func (c *Client) Together() (end func()) { return c.client.Together() }
+
+// Origin gives the checkpoint from which the servers last began, and when. After a [RollbackError] it says the same.
+func (c *Client) Origin() (version uint64, at time.Time) {
+	origin := c.client.Origin()
+	return origin.Version, origin.When()
 }

@@ -3,16 +3,13 @@ package kv
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
-	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/control"
+	"github.com/pinion-ps/pinion/kv/internal/process"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -23,8 +20,11 @@ const DefaultJoinTimeout = 5 * time.Minute
 // Config sets up one process of a job. Every field but Scheduler has a default.
 type Config struct {
 	// Scheduler is the scheduler's host and port. The scheduler itself has no use for it.
-	// With package etcd imported, it may be etcd://HOST:PORT,HOST:PORT.
+	// With Etcd set, it may be etcd://HOST:PORT,HOST:PORT.
 	Scheduler string
+
+	// Etcd is etcd.Dial, of the package kv/etcd, for a job that meets there. Package settings sets it.
+	Etcd control.Dialer
 
 	// Providers may carry tensors, best first. Use all.Providers() from the module
 	// providers/all. If a job has none, tensors go over TCP.
@@ -33,13 +33,13 @@ type Config struct {
 	// Rank is the rank that a worker or a server asks for. If it is nil, the scheduler chooses.
 	Rank *int
 
-	// Launch is the place that a launcher gave this process; package settings finds it. It counts if Rank is nil.
+	// Launch is the rank that a launcher gave this process; package settings finds it. It counts if Rank is nil.
 	Launch *Launch
 
 	// Workers and Servers are the job's size, for the servers of a job that meets in etcd. A count of 0 is left to the launchers.
 	Workers, Servers int
 
-	// MinWorkers is for a scheduler, and lets a set start with so few workers; see [Worker.Regroup]. The default is all.
+	// MinWorkers is for a scheduler, and lets a generation start with so few workers; see [Worker.Regroup]. The default is all.
 	MinWorkers int
 
 	// Data is a server's folder for checkpoints. All servers of a job have one, or none has, and they may share it.
@@ -81,9 +81,11 @@ type Config struct {
 	// TLS, if set, encrypts every TCP connection; see [fabric.Config].
 	TLS *fabric.TLS
 
-	// Metrics is the HOST:PORT for metrics and health, which needs package metrics imported. Pprof adds Go's profiles there.
+	// Metrics is the HOST:PORT at which Monitor serves metrics and health. Pprof adds Go's profiles there.
+	// Monitor is a metrics.Monitor, of the package kv/metrics. Package settings sets it.
 	Metrics string
 	Pprof   bool
+	Monitor process.Monitor
 
 	// PinBudget and PoolLimit are in bytes; see [mempool.Config].
 	PinBudget, PoolLimit int64
@@ -114,162 +116,73 @@ type Launch struct{ Rank, Count int }
 // noPins is the budget of a process that moves no tensor. It takes no share of the memlock limit.
 const noPins = 1
 
-// closeTimeout is how long closing waits for peers to acknowledge a goodbye.
-const closeTimeout = 2 * time.Second
-
-// A process is what every role has.
-type process struct {
-	cfg    Config
-	pool   *mempool.Pool
-	gpu    core.GPU // or nil
-	node   *fabric.Node
-	logger *slog.Logger
-	rank   atomic.Int64 // -1 until it is known
-	role   wire.Role
-
-	// life ends when closing begins. The goroutines of spawn run under it.
-	life       context.Context
-	end        context.CancelFunc
-	spawning   sync.Mutex
-	background sync.WaitGroup
-	unwatch    func()
-}
-
-// spawn reports whether it has started f, which it does not once closing has begun.
-func (p *process) spawn(f func()) bool {
-	p.spawning.Lock()
-	defer p.spawning.Unlock()
-	if p.life.Err() == nil {
-		p.background.Go(f)
-	}
-	return p.life.Err() == nil
-}
-
-// watch serves metrics, if that is asked for. complete adds what only the role knows.
-func (p *process) watch(complete func(context.Context, *hook.Sample)) (err error) {
-	switch {
-	case p.cfg.Metrics == "" && p.cfg.Pprof:
-		return core.Errorf(core.ErrInvalid, "profiles are served beside the metrics").Fix("give --metrics too")
-	case p.cfg.Metrics == "":
-		return nil
-	case hook.Monitor == nil:
-		return core.Errorf(core.ErrUnavailable, "this program was built without metrics").Fix(`import _ "github.com/pinion-ps/pinion/kv/metrics"`)
-	}
-	p.unwatch, err = hook.Monitor(p.cfg.Metrics, p.cfg.Pprof, p.logger, func(ctx context.Context) hook.Sample {
-		sample := hook.Sample{Role: p.role, Rank: int(p.rank.Load()), Pool: p.pool.Stats(), Transport: p.node.Stats()}
-		complete(ctx, &sample)
-		return sample
-	})
-	return err
-}
-
-func newProcess(cfg Config, role wire.Role) (_ *process, err error) {
-	if least := min(cfg.JoinTimeout, cfg.RoundTimeout, cfg.CheckpointInterval); least < 0 {
-		return nil, core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
-	}
-	if _, err := interfaceAddr(cfg.Interface); err != nil {
-		return nil, err
-	}
-	if err := cfg.check(); err != nil {
-		return nil, err
-	}
-	cfg.JoinTimeout = cmp.Or(cfg.JoinTimeout, DefaultJoinTimeout)
-	cfg.PeerTimeout = cmp.Or(cfg.PeerTimeout, fabric.DefaultPeerTimeout)
-	if cfg.NoAuth {
-		cfg.Token = ""
-	} else if cfg.Token == "" {
-		if cfg.Token, err = fabric.LoadToken(""); err != nil {
-			return nil, err
-		}
-	}
-	p := &process{cfg: cfg, role: role, logger: slog.New(slog.DiscardHandler)}
-	p.rank.Store(-1)
-	if cfg.Rank != nil {
-		p.rank.Store(int64(*cfg.Rank))
-	}
-	if cfg.Logger != nil {
-		p.logger = slog.New(rankHandler{cfg.Logger.Handler(), role, &p.rank})
-	}
-	if p.pool = cfg.Pool; p.pool == nil {
-		cfg.Logger = p.logger
-		if p.pool, err = NewPool(cfg); err != nil {
-			return nil, err
-		}
-	}
-	if cfg.GPU != nil {
-		if p.gpu, err = p.pool.GPU(*cfg.GPU); err != nil {
-			return nil, errors.Join(err, p.closePool())
-		}
-		cfg.Near = cmp.Or(cfg.Near, strings.Join(p.gpu.Info().NICs, ","))
-	}
-	p.node, err = fabric.New(fabric.Config{
-		Allocator: p.pool, Providers: cfg.Providers, Job: cfg.Job, Token: cfg.Token, NoAuth: cfg.NoAuth, TLS: cfg.TLS,
-		PeerTimeout: cfg.PeerTimeout, Network: cfg.Network, EagerLimit: cfg.EagerLimit, SpinTime: cfg.SpinTime, Logger: p.logger,
-	})
-	if err != nil {
-		return nil, errors.Join(err, p.closePool())
-	}
-	p.life, p.end = context.WithCancel(context.Background())
-	return p, nil
-}
+// InEtcd reports whether the job meets in etcd, and so has no scheduler of its own.
+func (c Config) InEtcd() bool { return control.InEtcd(c.Scheduler) }
 
 // NewPool makes the pool that cfg describes, for memory that is needed before a job or shared among several.
-func NewPool(cfg Config) (*mempool.Pool, error) {
-	var gpus core.GPUProvider
-	for _, p := range cfg.Providers {
-		if g, ok := p.(core.GPUProvider); ok {
-			gpus = g
+func NewPool(cfg Config) (*mempool.Pool, error) { return mempool.New(cfg.memory()) }
+
+func (c *Config) memory() mempool.Config {
+	cfg := mempool.Config{Limit: c.PoolLimit, PinBudget: c.PinBudget, NUMANode: c.NUMANode, Debug: c.DebugPool, Logger: c.Logger}
+	for _, p := range c.Providers {
+		if gpus, ok := p.(core.GPUProvider); ok {
+			cfg.GPUs = gpus
 		}
 	}
-	return mempool.New(mempool.Config{
-		Limit: cfg.PoolLimit, PinBudget: cfg.PinBudget, NUMANode: cfg.NUMANode, Debug: cfg.DebugPool, GPUs: gpus, Logger: cfg.Logger,
-	})
+	return cfg
 }
 
-func (p *process) closePool() error {
-	if p.cfg.Pool != nil {
+func (c *Config) job() control.Config {
+	return control.Config{Scheduler: c.Scheduler, Etcd: c.Etcd, Job: c.Job, Token: c.Token, JoinTimeout: c.JoinTimeout, Rank: c.Rank, Launch: (*wire.RankOf)(c.Launch)}
+}
+
+// size is that of a job with so many workers and servers in each group.
+func (c *Config) size(workers, servers int) (wire.Size, error) {
+	size := wire.Size{Workers: workers, MinWorkers: c.MinWorkers, Servers: servers, Groups: cmp.Or(c.Groups, 1)}
+	if !size.Valid() {
+		return size, core.Errorf(core.ErrInvalid, "a job has 1 to %d workers and 1 to %d servers, not %d and %d", MaxWorkers, MaxServers, workers*size.Groups, servers*size.Groups)
+	}
+	if size.MinWorkers > 0 && (size.MinWorkers > workers || size.Groups > 1) {
+		return size, core.Errorf(core.ErrInvalid, "a job of %d workers in %d groups cannot start with %d", workers, size.Groups, size.MinWorkers).
+			Fix("give --workers the most that may take part, and --min-workers no more than that")
+	}
+	return size, nil
+}
+
+// newProcess checks the settings, and fills in their defaults.
+func (c *Config) newProcess(role wire.Role) (_ *process.Process, err error) {
+	switch least := min(c.JoinTimeout, c.RoundTimeout, c.CheckpointInterval); {
+	case least < 0:
+		return nil, core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
+	case c.Metrics == "" && c.Pprof:
+		return nil, core.Errorf(core.ErrInvalid, "profiles are served beside the metrics").Fix("give --metrics too")
+	case c.Metrics != "" && c.Monitor == nil:
+		return nil, core.Errorf(core.ErrUnavailable, "this program was built without metrics").Fix("set Config.Monitor to new(metrics.Monitor), of the package kv/metrics")
+	}
+	if _, err = process.InterfaceAddr(c.Interface); err != nil {
+		return nil, err
+	}
+	if err = c.check(); err != nil {
+		return nil, err
+	}
+	c.JoinTimeout, c.PeerTimeout = cmp.Or(c.JoinTimeout, DefaultJoinTimeout), cmp.Or(c.PeerTimeout, fabric.DefaultPeerTimeout)
+	if c.NoAuth {
+		c.Token = ""
+	} else if c.Token == "" {
+		if c.Token, err = fabric.LoadToken(""); err != nil {
+			return nil, err
+		}
+	}
+	return process.New(process.Config{Role: role, Rank: c.Rank, GPU: c.GPU, Pool: c.Pool, Memory: c.memory(), Fabric: fabric.Config{
+		Providers: c.Providers, Job: c.Job, Token: c.Token, NoAuth: c.NoAuth, TLS: c.TLS,
+		PeerTimeout: c.PeerTimeout, Network: c.Network, EagerLimit: c.EagerLimit, SpinTime: c.SpinTime, Logger: c.Logger,
+	}})
+}
+
+// watch serves a process's metrics, if that is asked for.
+func (c *Config) watch(p *process.Process, complete func(context.Context, *process.Sample)) error {
+	if c.Metrics == "" {
 		return nil
 	}
-	return p.pool.Close()
-}
-
-func (p *process) closeNode() error {
-	p.spawning.Lock()
-	p.end()
-	unwatch := p.unwatch
-	p.unwatch = nil
-	p.spawning.Unlock()
-	if unwatch != nil {
-		unwatch()
-	}
-	defer p.background.Wait()
-	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
-	defer cancel()
-	return p.node.Close(ctx)
-}
-
-// rankHandler adds the rank to each record, because it is learnt after the logger is made.
-type rankHandler struct {
-	slog.Handler
-	role wire.Role
-	rank *atomic.Int64
-}
-
-func (h rankHandler) Handle(ctx context.Context, r slog.Record) error {
-	rank := slog.String("rank", "-")
-	if n := h.rank.Load(); n >= 0 {
-		rank = slog.Int64("rank", n)
-	}
-	labelled := slog.NewRecord(r.Time, r.Level, r.Message, r.PC)
-	labelled.AddAttrs(slog.String("role", string(h.role)), rank)
-	r.Attrs(func(a slog.Attr) bool { labelled.AddAttrs(a); return true })
-	return h.Handler.Handle(ctx, labelled)
-}
-
-func (h rankHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return rankHandler{h.Handler.WithAttrs(attrs), h.role, h.rank}
-}
-
-func (h rankHandler) WithGroup(name string) slog.Handler {
-	return rankHandler{h.Handler.WithGroup(name), h.role, h.rank}
+	return p.Watch(c.Monitor, c.Metrics, c.Pprof, complete)
 }

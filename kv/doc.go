@@ -15,15 +15,13 @@
 // servers on the same host use it where it lies, and RDMA needs no copy of it.
 // Any tensor may lie on a GPU.
 //
-// [Visit] gives the store alone, without taking a worker's place. [StartScheduler],
+// [Visit] gives the store alone, without taking a worker's rank. [StartScheduler],
 // [StartServer] and [Serve] run the other roles.
+//
+// This package is a face. To follow a call, start at package internal/client, and then internal/server.
 package kv
 
-import (
-	"errors"
-
-	"github.com/pinion-ps/pinion/kv/internal/wire"
-)
+import "github.com/pinion-ps/pinion/kv/internal/wire"
 
 // Kinds of failure, for [errors.Is]. Package core has those of the layers below,
 // such as core.ErrPeerLost and core.ErrQuarantined.
@@ -50,7 +48,7 @@ var (
 	ErrCheckpoint = wire.ErrCheckpoint
 
 	// ErrPartial accompanies the error of a push that may have changed some values.
-	ErrPartial = errors.New("the push was cut short: each of its parts was applied whole or not at all")
+	ErrPartial = wire.ErrPartial
 )
 
 // Limits.
@@ -66,6 +64,9 @@ const (
 
 	// MaxInFlight limits the tensors in a client's unfinished calls.
 	MaxInFlight = wire.MaxRequests
+
+	// MaxExchangeTensors limits the tensors that one exchange sends to and receives from one server.
+	MaxExchangeTensors = wire.MaxExchangeTensors
 
 	// MaxWorkers and MaxServers limit a job.
 	MaxWorkers = wire.MaxWorkers

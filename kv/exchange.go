@@ -2,15 +2,11 @@ package kv
 
 import (
 	"context"
-	"time"
-	_ "unsafe" // for go:linkname
 
-	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/wire"
+	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/client"
+	"github.com/pinion-ps/pinion/kv/internal/service/exchange"
 )
-
-// MaxExchangeTensors limits the tensors that one exchange sends to and receives from one server.
-const MaxExchangeTensors = 1024
 
 // An Exchange is one worker's request to the code that runs on each server; see [Responder].
 type Exchange struct {
@@ -27,32 +23,14 @@ type Exchange struct {
 	Traces []Trace
 }
 
-// A Trace is when an exchange passed each point, on the clock CLOCK_MONOTONIC of the
-// host where it did. So only the times of one host can be compared.
-type Trace struct {
-	Started time.Duration // on the worker: the call was made
-	Sent    time.Duration // its GPU tensors were ready, and it was announced
-
-	Arrived   time.Duration // on the server: the announcement came
-	Landed    time.Duration // all its tensors were there
-	Responded time.Duration // the server's code gave the replies
-	Replied   time.Duration // they had been written
-
-	Received time.Duration // on the worker: word of that came
-	Finished time.Duration // Wait returned
-}
-
-// nanotime reads CLOCK_MONOTONIC with no system call. The runtime keeps it for outside callers.
-//
-//go:linkname nanotime runtime.nanotime
-func nanotime() int64
-
-func clock() time.Duration { return time.Duration(nanotime()) }
+// A Trace is when an exchange passed each point: Started and Sent on the worker; Arrived, Landed, Responded and Replied on
+// the server; and Received and Finished on the worker. Each is on its host's CLOCK_MONOTONIC, so only one host's can be compared.
+type Trace = client.Trace
 
 // Exchange is [Worker.StartExchange] and then Wait.
 func (w *Worker) Exchange(ctx context.Context, e Exchange) error {
 	h, err := w.StartExchange(ctx, e)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartExchange starts an exchange, and any number may be under way. The memory of its
@@ -62,71 +40,61 @@ func (w *Worker) Exchange(ctx context.Context, e Exchange) error {
 // A worker's nth exchange is in each server's nth batch. One that fails or is
 // cancelled still counts. If this function returns an error, none has started.
 func (w *Worker) StartExchange(ctx context.Context, e Exchange) (Handle, error) {
-	servers := len(w.servers)
-	switch each := len(e.Send) + len(e.Receive)/servers; {
-	case len(e.Receive)%servers != 0:
-		return Handle{}, core.Errorf(core.ErrInvalid, "%d tensors to receive cannot be shared among %d servers", len(e.Receive), servers).
-			Fix("give as many for each server, those of server 0 first")
-	case each == 0:
-		return Handle{}, core.Errorf(core.ErrInvalid, "an exchange needs a tensor to send or to receive")
-	case each > MaxExchangeTensors:
-		return Handle{}, core.Errorf(core.ErrLimit, "an exchange has %d tensors for each server, and the limit is %d", each, MaxExchangeTensors)
-	case len(e.Traces) != 0 && len(e.Traces) != servers:
-		return Handle{}, core.Errorf(core.ErrInvalid, "an exchange has room for %d traces, and the job has %d servers", len(e.Traces), servers)
-	}
-	job := work{op: wire.Send, in: e.Send, out: e.Receive, traces: e.Traces}
-	if e.Loose {
-		job.flags |= wire.FlagLoose
-	}
-	if len(e.Traces) > 0 {
-		job.flags |= wire.FlagTrace
-		for i, now := 0, clock(); i < servers; i++ {
-			e.Traces[i] = Trace{Started: now}
-		}
-	}
-	if err := w.check(ctx, &job); err != nil {
-		return Handle{}, err
-	}
-	if err := w.inSet(ctx); err != nil {
-		return Handle{}, err
-	}
-	h, err := w.start(ctx, job)
-	w.node.Prompt()
-	return h, err
+	return w.client.StartExchange(ctx, e.Send, e.Receive, e.Loose, e.Traces)
 }
 
-// announceExchange sends each server its tensors in a row, with the client's mutex held throughout.
-func (k *call) announceExchange(job *work) {
-	c := k.client
-	each := len(job.out) / len(c.servers)
-	for rank, s := range c.servers {
-		count := len(job.in) + each
-		for i := range count {
-			header := wire.Request{Op: wire.Send, Flags: job.flags}
-			var t *Tensor
-			var src, dst []byte
-			if i < len(job.in) {
-				t = &job.in[i]
-				src = t.Data
-			} else {
-				t = &job.out[rank*each+i-len(job.in)]
-				header.Op, dst = wire.Receive, t.Data
-			}
-			if i == count-1 {
-				header.Flags |= wire.FlagLast
-			}
-			header.Length, header.Spec = int64(len(t.Data)), t.spec()
-			s.lend(k.newRequest(s, t.Key, 0), header, header.Length, src, dst, t.gpu != nil)
-		}
-		if len(k.traces) > 0 {
-			k.traces[rank].Sent = clock()
-		}
-	}
+// A Responder is a server on which the caller's own code answers the workers'
+// exchanges. It also stores and sums, as any server does.
+type Responder struct {
+	*Service
 }
 
-// note takes a server's part of a trace from the header of its last reply.
-func (t *Trace) note(header []byte) {
-	if times, ok := wire.ParseTimes(header); ok {
-		t.Arrived, t.Landed, t.Responded, t.Replied, t.Received = times[0], times[1], times[2], times[3], clock()
+// A Request is one Worker's part of a batch. Tensors are what the worker sent, and Wanted describes what it waits for.
+// They are valid until the request has been refused, or its response has finished. If Err is set, the request has
+// failed, as when its worker cancelled it. It then has no tensors, and needs no ending.
+//
+// Its methods Respond and StartRespond write a reply into each tensor that the worker waits for. Refuse makes the
+// worker's exchange fail instead. Keep returns one of its tensors for the caller to own and free.
+type Request = exchange.Request
+
+// StartResponder is [StartServer] for a server that takes exchanges.
+// What the workers send lands on cfg.GPU if that is set, and otherwise in host memory.
+func StartResponder(ctx context.Context, cfg Config) (*Responder, error) {
+	s, err := startServer(ctx, cfg, true)
+	if err != nil {
+		return nil, err
 	}
+	return &Responder{s}, nil
+}
+
+// Rank is this server's number, from 0.
+func (r *Responder) Rank() int { return r.server.Placement.GroupRank() }
+
+// Workers is how many workers the job has, and so how many requests a batch has.
+func (r *Responder) Workers() int { return r.server.Placement.Size.Workers }
+
+// Servers is how many servers the job has.
+func (r *Responder) Servers() int { return r.server.Placement.Size.Servers }
+
+// Barrier returns when every server has called it as many times, so all must be responders.
+func (r *Responder) Barrier(ctx context.Context, scopes ...Scope) error {
+	return r.server.Member.Barrier(ctx, scopes...)
+}
+
+// ReceiveInto has what a worker sends under a key land at the start of mem, which may be
+// on a GPU, until it is called again for them. With nil, it lands in pool memory again.
+// While one request has mem, the worker's next that needs it waits.
+func (r *Responder) ReceiveInto(worker int, key string, mem []byte) error {
+	return r.server.Exchanges.ReceiveInto(worker, key, mem)
+}
+
+// NextBatch waits until each worker's next request has landed, and appends them to
+// batch in rank order. The caller ends each by responding or refusing, in any order,
+// and may take further batches first. One goroutine may call it at a time, and a call
+// that is cancelled loses nothing.
+//
+// When a worker has left and its requests are used up, it fails once with core.ErrPeerLeft
+// or core.ErrPeerLost. It then waits for the next generation of workers.
+func (r *Responder) NextBatch(ctx context.Context, batch []Request) ([]Request, error) {
+	return r.server.Exchanges.NextBatch(ctx, batch)
 }

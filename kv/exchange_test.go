@@ -47,6 +47,7 @@ func (j *job) moment() context.Context {
 }
 
 func TestMicroBatchesInFlight(t *testing.T) {
+	t.Parallel()
 	const workers, servers = 3, 2
 	j, ws, rs := startExchanges(t, workers, servers, kv.Config{})
 	scale := func(worker, batch int) float32 { return float32(1 + worker + workers*batch) }
@@ -88,6 +89,7 @@ func TestMicroBatchesInFlight(t *testing.T) {
 
 // More than the bits of any integer.
 func TestExchangeOfManyWorkers(t *testing.T) {
+	t.Parallel()
 	const workers = 70
 	j, ws, rs := startExchanges(t, workers, 1, kv.Config{})
 	allSucceed(t, workers+1, func(rank int) (err error) {
@@ -106,6 +108,7 @@ func TestExchangeOfManyWorkers(t *testing.T) {
 }
 
 func TestTraceIsInOrderOnTheMonotonicClock(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 1, 2, kv.Config{})
 	now := func() time.Duration {
 		var ts unix.Timespec
@@ -127,6 +130,7 @@ func TestTraceIsInOrderOnTheMonotonicClock(t *testing.T) {
 }
 
 func TestNamedMemoryTakesOneRequestAtATime(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 1, 1, kv.Config{})
 	w, r, berth := ws[0], rs[0], make([]float32, 20_000)
 	require.NoError(t, r.ReceiveInto(0, "x", kv.Wrap("", berth).Data))
@@ -151,6 +155,7 @@ func TestNamedMemoryTakesOneRequestAtATime(t *testing.T) {
 }
 
 func TestRepliesAreChecked(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 1, 1, kv.Config{})
 	for _, length := range []int{4, 20_000} {
 		out := ramp("y", length, 1)
@@ -173,6 +178,7 @@ func TestRepliesAreChecked(t *testing.T) {
 }
 
 func TestExchangesThatCannotStart(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	w, x := j.join()[0], ramp("x", 1<<18, 1)
 	for text, e := range map[string]kv.Exchange{
@@ -185,6 +191,7 @@ func TestExchangesThatCannotStart(t *testing.T) {
 }
 
 func TestCancelledExchangeKeepsItsPlace(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 2, 1, kv.Config{})
 	tensors := func(scale float32) []kv.Tensor { return one(ramp("x", 300_001, scale)) }
 	require.ErrorIs(t, j.begin(ws[0], tensors(1), tensors(0)).Wait(j.moment()), context.DeadlineExceeded)
@@ -208,6 +215,7 @@ func TestCancelledExchangeKeepsItsPlace(t *testing.T) {
 }
 
 func TestWorkerThatLeavesEndsTheBatches(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 2, 1, kv.Config{})
 	x := ramp("x", 20_000, 1)
 	require.NoError(t, errors.Join(ws[0].Exchange(j.ctx, kv.Exchange{Send: one(x)}), ws[0].Close()))
@@ -238,6 +246,7 @@ func TestWorkerThatLeavesEndsTheBatches(t *testing.T) {
 }
 
 func TestSmallPoolHoldsRequestsBack(t *testing.T) {
+	t.Parallel()
 	const length, count = 1 << 18, 24
 	j, ws, rs := startExchanges(t, 2, 1, kv.Config{PoolLimit: 8 << 20})
 	var handles []kv.Handle
@@ -260,6 +269,7 @@ func TestSmallPoolHoldsRequestsBack(t *testing.T) {
 }
 
 func TestGroupsWorkApartAndShareBarriers(t *testing.T) {
+	t.Parallel()
 	const workers, groups = 2, 3
 	j := startScheduler(t, workers, 1, kv.Config{Groups: groups})
 	rs, ws := startRanks(j, groups, kv.StartResponder), startRanks(j, workers*groups, kv.Join)

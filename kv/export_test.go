@@ -3,35 +3,41 @@ package kv
 import (
 	"context"
 
-	"github.com/pinion-ps/pinion/kv/internal/checkpoint"
+	"github.com/pinion-ps/pinion/kv/internal/client"
+	"github.com/pinion-ps/pinion/kv/internal/membership"
+	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 // Stall keeps the client from finding a restarted server until resume is called.
 func (c *Client) Stall() (resume func()) {
-	c.control.mu.Lock()
-	return c.control.mu.Unlock
+	stalled, resumed := make(chan struct{}), make(chan struct{})
+	go c.client.Member.Apply(func(*membership.Member) (none membership.MemberActions) {
+		close(stalled)
+		<-resumed
+		return none
+	})
+	<-stalled
+	return func() { close(resumed) }
 }
 
-func (c *Client) HasAllServers() bool { return !c.awaitsServer() }
+func (c *Client) HasAllServers() bool { return c.client.HasAllServers() }
 
 // LeadStepwise writes a final checkpoint, and calls before ahead of each order to each server.
 func (s *Service) LeadStepwise(ctx context.Context, before func(wire.Step)) error {
-	_, servers := s.control.place()
-	var queries []*query
-	for rank, at := range servers.List {
-		q, err := s.control.query(ctx, rank, at)
+	var admins []client.Admin
+	for rank, at := range s.server.Member.View().Servers.List {
+		admin, err := client.DialAdmin(ctx, s.server.Member, rank, at)
 		if err != nil {
 			return err
 		}
-		defer q.peer.Leave()
-		queries = append(queries, q)
+		defer admin.Close()
+		admins = append(admins, admin)
 	}
-	l := checkpoint.Lead{Servers: len(queries), Always: true, Final: true, Patience: s.cfg.PeerTimeout}
-	l.Ask = func(ctx context.Context, rank int, order wire.Order) (o wire.Outcome, err error) {
+	l := checkpoint.Leader{Servers: len(admins), Always: true, Final: true, Patience: s.cfg.PeerTimeout}
+	l.Ask = func(ctx context.Context, rank int, order wire.Order) (wire.Outcome, error) {
 		before(order.Step)
-		err = queries[rank].ask(ctx, wire.Manage, order, &o)
-		return o, err
+		return admins[rank].Order(ctx, order)
 	}
 	_, err := l.Run(ctx)
 	return err

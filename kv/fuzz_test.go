@@ -22,17 +22,17 @@ func (deaf) Down(*fabric.Peer, error)               {}
 // and then checks that the job still serves and has kept what it stored.
 func FuzzService(f *testing.F) {
 	spec := wire.Spec{DType: dtype.Float32, Shape: []int64{2}}
-	header := func(op wire.Op, flags uint8, id uint32) []byte {
+	header := func(op wire.Op, flags wire.Flags, id uint32) []byte {
 		return (&wire.Request{Op: op, Flags: flags, ID: id, Length: 8, Spec: spec}).Append(nil, "k")
 	}
 	f.Add(header(wire.Push, wire.FlagInlineIn, 0), header(wire.Pull, wire.FlagInlineOut, 1), make([]byte, 8), uint8(0), uint16(0))
 	f.Add(header(wire.Push, 0, 0), header(wire.Cancel, 0, 0), []byte{2}, uint8(1), uint16(8))
 	f.Add(header(wire.Round, 0, 0), header(wire.Round, 0, 1), []byte{}, uint8(15), uint16(8))
 	f.Add(header(wire.Declare, 0, 0), header(wire.Pull, 0, 1), []byte{}, uint8(8), uint16(8))
-	f.Add([]byte{}, []byte{}, wire.JSON(wire.Standing{ID: "a", Role: wire.Worker}), uint8(16), uint16(0))
-	rows := wire.Request{Op: wire.Push, Flags: wire.FlagRows | wire.FlagStep | wire.FlagFirst, Length: 8, Spec: wire.Spec{DType: dtype.Float32, Shape: []int64{1, 2}}}
+	f.Add([]byte{}, []byte{}, wire.MemberState{ID: "a", Role: wire.Worker}.Encode(), uint8(16), uint16(0))
+	rows := wire.Request{Op: wire.PushRows, Flags: wire.FlagStep | wire.FlagFirst, Length: 8, Spec: wire.Spec{DType: dtype.Float32, Shape: []int64{1, 2}}}
 	f.Add(rows.Append(nil, "t"), header(wire.Delete, 0, 1), make([]byte, 8), uint8(1), uint16(8))
-	f.Add(header(wire.Manage, 0, 0), header(wire.Mark, 0, 1), wire.JSON(wire.Order{Step: wire.StepLock}), uint8(0), uint16(0))
+	f.Add(header(wire.Checkpoint, 0, 0), header(wire.Mark, 0, 1), wire.JSON(wire.Order{Step: wire.StepLock}), uint8(0), uint16(0))
 	f.Add(header(wire.Send, 0, 0), header(wire.Receive, wire.FlagLast|wire.FlagTrace, 1), []byte{}, uint8(9), uint16(8))
 	f.Add(header(wire.Send, 0, 0), header(wire.Cancel, 0, 0), make([]byte, 8), uint8(0), uint16(0))
 	f.Add(header(wire.Send, wire.FlagLast|wire.FlagGivenUp, 0), header(wire.Round, wire.FlagGivenUp, 1), []byte{}, uint8(0), uint16(0))
@@ -54,16 +54,16 @@ func FuzzService(f *testing.F) {
 		const kept = "a key that a fuzzer does not guess"
 		require.NoError(t, c.Push(ctx, Set, Wrap(kept, []int32{7})))
 
-		hello := wire.Hello{To: wire.Server, From: wire.Worker, Server: server.node.Identity()}
+		hello := wire.Hello{To: wire.Server, From: wire.Worker, Server: server.process.Node.Identity()}
 		addr := server.Addr()
 		if how&16 != 0 {
 			hello.To, addr = wire.Scheduler, service.Addr()
 		}
-		peer, err := c.node.Dial(ctx, addr, fabric.DialOptions{Handler: deaf{}, Info: wire.JSON(hello)})
+		peer, err := c.client.Node.Dial(ctx, addr, fabric.DialOptions{Handler: deaf{}, Info: wire.JSON(hello)})
 		require.NoError(t, err)
 		for _, op := range []wire.Op{wire.Open, wire.Enter} {
 			if hello.To == wire.Server {
-				require.NoError(t, peer.Send(ctx, fabric.Message{Header: header(op, 0, 0), Payload: wire.JSON(wire.Entrance{Set: 1, Seats: 1})}))
+				require.NoError(t, peer.Send(ctx, fabric.Message{Header: header(op, 0, 0), Payload: wire.JSON(wire.Membership{Generation: 1, Size: 1})}))
 			}
 		}
 		for _, h := range [][]byte{first, second} {

@@ -21,6 +21,7 @@ func freeAddr(t *testing.T) string {
 }
 
 func TestRolesStartInAnyOrder(t *testing.T) {
+	t.Parallel()
 	for _, order := range []string{"wsS", "wSs", "swS", "sSw", "Sws", "Ssw"} {
 		addr := freeAddr(t)
 		cfg := kv.Config{Scheduler: addr, Token: "test"}
@@ -47,6 +48,7 @@ func TestRolesStartInAnyOrder(t *testing.T) {
 }
 
 func TestASchedulerThatHangsUpIsTriedAgain(t *testing.T) {
+	t.Parallel()
 	proxy, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	addr, started := proxy.Addr().String(), make([]closer, 2)
@@ -70,6 +72,7 @@ func TestASchedulerThatHangsUpIsTriedAgain(t *testing.T) {
 }
 
 func TestFreeRanksAreHandedOut(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 3, 1, kv.Config{})
 	ranks := make([]int, 3)
 	for i, w := range startRanks(j, 3, func(ctx context.Context, cfg kv.Config) (*kv.Worker, error) {
@@ -86,6 +89,7 @@ func TestFreeRanksAreHandedOut(t *testing.T) {
 }
 
 func TestRanksThatAreNotFree(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
 	workers := j.join()
 	_, err := kv.Join(j.ctx, j.as(1))
@@ -100,6 +104,7 @@ func TestRanksThatAreNotFree(t *testing.T) {
 }
 
 func TestOneSetOfWorkersFollowsAnother(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{})
 	for set := range 20 {
 		workers := j.join()
@@ -111,6 +116,7 @@ func TestOneSetOfWorkersFollowsAnother(t *testing.T) {
 }
 
 func TestAJoinTimeoutSaysWhoIsMissing(t *testing.T) {
+	t.Parallel()
 	const timeout = 500 * time.Millisecond
 	j := startJob(t, 3, 1, kv.Config{})
 	j.cfg.JoinTimeout = timeout
@@ -129,6 +135,7 @@ func TestAJoinTimeoutSaysWhoIsMissing(t *testing.T) {
 }
 
 func TestBadSettings(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 1, kv.Config{})
 	for text, change := range map[string]func(*kv.Config){
 		"HOST:PORT":                 func(c *kv.Config) { c.Scheduler = "node0" },
@@ -147,6 +154,7 @@ func TestBadSettings(t *testing.T) {
 }
 
 func TestNobodyPassesABarrierEarly(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 4, 1, kv.Config{})
 	workers := j.join()
 	var arrived, early atomic.Int32
@@ -166,6 +174,7 @@ func TestNobodyPassesABarrierEarly(t *testing.T) {
 }
 
 func TestCompareKeys(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
 	workers := j.join()
 	compare := func(lists ...[]kv.Info) []error {

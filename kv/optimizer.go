@@ -4,9 +4,8 @@ import (
 	"context"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/async"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
-	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 // An Optimizer says how servers apply gradients, by the formulas of PyTorch. Make one with [SGD], [Adagrad] or
@@ -51,7 +50,7 @@ func (o Optimizer) rule() (optimize.Rule, error) {
 // Step is [Client.StartStep] and then Wait.
 func (c *Client) Step(ctx context.Context, o Optimizer, gradients ...Tensor) error {
 	h, err := c.StartStep(ctx, o, gradients...)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartStep is [Client.StartPush] for gradients, which the servers apply to the stored keys. All are float32.
@@ -60,17 +59,5 @@ func (c *Client) StartStep(ctx context.Context, o Optimizer, gradients ...Tensor
 	if err != nil {
 		return Handle{}, err
 	}
-	for i := range gradients {
-		if t := &gradients[i]; t.DType != dtype.Float32 {
-			return Handle{}, core.Errorf(core.ErrInvalid, "key %s is %v, and an optimiser takes only float32", wire.Quote(t.Key), t.spec())
-		}
-	}
-	job := work{op: wire.Push, flags: wire.FlagStep, rule: rule, in: gradients}
-	if err = c.check(ctx, &job); err == nil {
-		err = c.checkStored(ctx, gradients, true)
-	}
-	if err != nil {
-		return Handle{}, err
-	}
-	return c.start(ctx, job)
+	return c.client.StartStep(ctx, rule, gradients)
 }

@@ -53,6 +53,7 @@ func (j *job) joinAs(cfg kv.Config) *kv.Worker {
 }
 
 func TestARestartedWorkerTakesItsRankAgain(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 3, 2, kv.Config{})
 	ws := j.join()
 	j.requireMean(ws...)
@@ -76,6 +77,7 @@ func TestARestartedWorkerTakesItsRankAgain(t *testing.T) {
 }
 
 func TestWorkersComeAndGoBetweenRounds(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 3, 2, kv.Config{MinWorkers: 1})
 	ws := []*kv.Worker{j.joinAs(j.as(2))}
 	j.requireMean(ws...)
@@ -97,6 +99,7 @@ func TestWorkersComeAndGoBetweenRounds(t *testing.T) {
 }
 
 func TestRegroupingEndsTheOthersWaits(t *testing.T) {
+	t.Parallel()
 	j, ws, rs := startExchanges(t, 2, 1, kv.Config{})
 	x := one(ramp("x", 3, 1))
 	exchange := j.begin(ws[0], x, one(blank(x[0])))
@@ -117,6 +120,7 @@ func TestRegroupingEndsTheOthersWaits(t *testing.T) {
 }
 
 func TestRegroupingGivesUpOnAWorkerThatHasFinished(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
 	j.cfg.JoinTimeout = 2 * time.Second
 	ws := j.join()
@@ -126,6 +130,7 @@ func TestRegroupingGivesUpOnAWorkerThatHasFinished(t *testing.T) {
 }
 
 func TestARoundThatTimesOutNamesWhoIsMissing(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 4, 2, kv.Config{RoundTimeout: 200 * time.Millisecond})
 	ws := j.join()
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
@@ -141,6 +146,7 @@ func TestARoundThatTimesOutNamesWhoIsMissing(t *testing.T) {
 }
 
 func TestTheSchedulerCanRestart(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{})
 	ws, x := j.join(), ramp("x", 300_001, 1)
 	j.requireMean(ws...)
@@ -207,6 +213,7 @@ func (b *breaker) start(t *testing.T, target func() string) string {
 }
 
 func TestAPushOverBreakingConnectionsIsAppliedOnce(t *testing.T) {
+	t.Parallel()
 	var b breaker
 	var server atomic.Pointer[kv.Service]
 	through := b.start(t, func() string { return server.Load().Addr() })
@@ -233,6 +240,7 @@ func TestAPushOverBreakingConnectionsIsAppliedOnce(t *testing.T) {
 }
 
 func TestLaunchersGiveRanksAndSizes(t *testing.T) {
+	t.Parallel()
 	j := startScheduler(t, 0, 0, kv.Config{})
 	launched := func(count int) func(kv.Config) kv.Config {
 		return func(cfg kv.Config) kv.Config {

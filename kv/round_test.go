@@ -33,6 +33,7 @@ func (j *job) requireRound(workers []*kv.Worker, r kv.Reduction, want kv.Tensor,
 }
 
 func TestRoundsSumInRankOrder(t *testing.T) {
+	t.Parallel()
 	for _, servers := range []int{1, 2, 3} {
 		j := startJob(t, 4, servers, kv.Config{})
 		workers := j.join()
@@ -54,6 +55,7 @@ func TestRoundsSumInRankOrder(t *testing.T) {
 }
 
 func TestRoundsOfHalvesAreRoundedOnce(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 9, 1, kv.Config{})
 	tensors := []kv.Tensor{halves("b", dtype.BFloat16, 0x4380)} // 256
 	for range 8 {
@@ -63,6 +65,7 @@ func TestRoundsOfHalvesAreRoundedOnce(t *testing.T) {
 }
 
 func TestMeansDoNotOverflow(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
 	workers := j.join()
 	large := func() kv.Tensor { return halves("h", dtype.Float16, 0x78E2) } // 40000
@@ -72,6 +75,7 @@ func TestMeansDoNotOverflow(t *testing.T) {
 }
 
 func TestKeysInAnyOrderAndGrouping(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 3, 2, kv.Config{PoolLimit: 8 << 20})
 	workers := j.join()
 	tensors := make([][]kv.Tensor, len(workers))
@@ -102,6 +106,7 @@ func TestKeysInAnyOrderAndGrouping(t *testing.T) {
 }
 
 func TestRoundsOfOneKeyOverlap(t *testing.T) {
+	t.Parallel()
 	const rounds, length = 6, 100_000
 	j := startJob(t, 2, 2, kv.Config{})
 	var handles []kv.Handle
@@ -121,6 +126,7 @@ func TestRoundsOfOneKeyOverlap(t *testing.T) {
 }
 
 func TestEveryWorkerIsToldOfAMismatch(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 3, 3, kv.Config{})
 	workers := j.join()
 	for _, c := range []struct {
@@ -149,6 +155,7 @@ func TestEveryWorkerIsToldOfAMismatch(t *testing.T) {
 }
 
 func TestARoundRefusesWhatCannotBeSummed(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
 	for _, err := range j.round(j.join(), kv.Sum, halves("i", dtype.Int16, 1), halves("i", dtype.Int16, 1)) {
 		requireFailure(t, err, core.ErrInvalid, `"i"`, "int16[1]", "cannot be summed")
@@ -156,6 +163,7 @@ func TestARoundRefusesWhatCannotBeSummed(t *testing.T) {
 }
 
 func TestACancelledRoundFailsForAllAndKeepsThemInStep(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{})
 	workers := j.join()
 	for _, length := range []int{5, 1 << 20} {
@@ -174,6 +182,7 @@ func TestACancelledRoundFailsForAllAndKeepsThemInStep(t *testing.T) {
 }
 
 func TestAWorkerThatLeavesFailsTheOthersByName(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{})
 	workers := j.join()
 	waiting, err := workers[0].StartPushPull(j.ctx, kv.Sum, one(ramp("w", 1<<20, 1)), one(ramp("w", 1<<20, 1)))
@@ -186,6 +195,7 @@ func TestAWorkerThatLeavesFailsTheOthersByName(t *testing.T) {
 }
 
 func TestAServerThatLeavesFailsCallsByName(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{})
 	workers := j.join()
 	waiting, err := workers[0].StartPushPull(j.ctx, kv.Sum, one(ramp("w", 1<<20, 1)), one(ramp("w", 1<<20, 1)))

@@ -8,20 +8,20 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/client"
+	"github.com/pinion-ps/pinion/kv/internal/control"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
 
 // JobStatus is a look at a running job.
 type JobStatus struct {
-	Workers        int    // how many make a set
+	Workers        int    // how many the job has when all are there
 	WorkersPresent int    // that have a rank
 	WorkersWaiting int    // for one
-	Sets           uint64 // how many have started under this scheduler
+	Sets           uint64 // how many generations of workers have started under this scheduler
 	Members        []WorkerStatus
 	Servers        []ServerStatus
 
@@ -73,51 +73,40 @@ type ServerStatus struct {
 // Status asks the scheduler and the servers about their job. It does not wait for
 // missing servers, and pins nothing.
 func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
-	cfg.Rank, cfg.GPU, cfg.PinBudget = nil, nil, noPins
-	c, err := newClient(cfg, wire.Visitor)
+	cfg.Rank, cfg.Launch, cfg.GPU, cfg.PinBudget = nil, nil, nil, noPins
+	p, err := cfg.newProcess(wire.Client)
 	if err != nil {
 		return status, err
 	}
-	defer func() { err = errors.Join(err, c.Close()) }()
-	c.control.standing.Looks = true
-	deadline := time.Now().Add(c.cfg.JoinTimeout)
-	if err = c.control.dial(ctx, deadline, nil); err != nil {
+	m := control.NewMember(p, cfg.job(), wire.MemberState{Observer: true})
+	defer func() { err = errors.Join(err, client.New(m, 0).Close()) }()
+	if err = m.Dial(ctx, time.Now().Add(cfg.JoinTimeout), nil); err != nil {
 		return status, err
 	}
-	within, cancel := context.WithTimeoutCause(ctx, c.cfg.PeerTimeout,
-		core.Errorf(core.ErrPeerLost, "no scheduler has answered for %v", c.cfg.PeerTimeout).Fix("in etcd, check that a server of this --job runs"))
+	m.Start("")
+	within, cancel := context.WithTimeoutCause(ctx, cfg.PeerTimeout,
+		core.Errorf(core.ErrPeerLost, "no scheduler has answered for %v", cfg.PeerTimeout).Fix("in etcd, check that a server of this --job runs"))
 	defer cancel()
-	roster, err := c.control.askRoster(within)
+	roster, err := m.Roster(within)
 	if err != nil {
 		return status, err
 	}
-	status = JobStatus{Workers: roster.Workers, WorkersPresent: roster.Present, WorkersWaiting: roster.Waiting, Sets: roster.Sets}
-	for _, m := range roster.Members {
-		status.Members = append(status.Members, WorkerStatus(m))
+	status = JobStatus{Workers: roster.Workers, WorkersPresent: roster.Present, WorkersWaiting: roster.Waiting, Sets: roster.Generations}
+	for _, worker := range roster.Members {
+		status.Members = append(status.Members, WorkerStatus(worker))
 	}
 	status.Servers = make([]ServerStatus, len(roster.Servers))
-	reports := make([]wire.ServerReport, len(roster.Servers))
-	var asking errgroup.Group
-	asking.SetLimit(parallelDials)
-	for rank, entry := range roster.Servers {
-		if r := &reports[rank]; entry.ID != "" {
-			asking.Go(func() error {
-				q, err := c.control.query(ctx, rank/max(roster.Groups, 1), entry)
-				if err == nil {
-					err = q.ask(ctx, wire.Report, nil, r)
-				}
-				status.Servers[rank] = ServerStatus{true, c.control.serverAddr(entry.Addr), err, r.Keys, r.Bytes, r.Rows, r.Clients, r.Pool, r.Transport, r.Durable, r.Checkpoint}
-				return nil
-			})
+	reports, errs := client.Reports(ctx, m, roster)
+	for rank, r := range reports {
+		if at := roster.Servers[rank]; at.ID != "" {
+			status.Servers[rank] = ServerStatus{true, m.ServerAddr(at.Addr), errs[rank], r.Keys, r.Bytes, r.Rows, r.Clients, r.Pool, r.Transport, r.Durable, r.Checkpoint}
 		}
 	}
-	err = asking.Wait()
 	status.rank(reports)
-	return status, err
+	return status, nil
 }
 
 func (j *JobStatus) rank(reports []wire.ServerReport) {
-	const most = 10
 	sizes, lags := map[string]KeySize{}, map[int]Lag{}
 	for _, r := range reports {
 		for _, k := range r.Largest {
@@ -135,5 +124,5 @@ func (j *JobStatus) rank(reports []wire.ServerReport) {
 	}
 	j.Largest = slices.SortedFunc(maps.Values(sizes), func(a, b KeySize) int { return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Key, b.Key)) })
 	j.Slowest = slices.SortedFunc(maps.Values(lags), func(a, b Lag) int { return cmp.Compare(b.Time, a.Time) })
-	j.Largest, j.Slowest = j.Largest[:min(len(j.Largest), most)], j.Slowest[:min(len(j.Slowest), most)]
+	j.Largest, j.Slowest = j.Largest[:min(len(j.Largest), wire.MaxListed)], j.Slowest[:min(len(j.Slowest), wire.MaxListed)]
 }

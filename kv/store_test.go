@@ -14,6 +14,7 @@ import (
 )
 
 func TestPushAddsAndSets(t *testing.T) {
+	t.Parallel()
 	for _, servers := range []int{1, 3} {
 		j := startJob(t, 1, servers, kv.Config{})
 		writer, reader := j.visit(), j.visit()
@@ -29,6 +30,7 @@ func TestPushAddsAndSets(t *testing.T) {
 }
 
 func TestConcurrentPushesAllCount(t *testing.T) {
+	t.Parallel()
 	const clients, pushes, length = 4, 10, 200_000
 	j := startJob(t, clients, 2, kv.Config{})
 	workers := j.join()
@@ -43,6 +45,7 @@ func TestConcurrentPushesAllCount(t *testing.T) {
 }
 
 func TestCallsOnAKeyKeepTheirOrder(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	c := j.visit()
 	for _, length := range []int{4, 500_000} {
@@ -69,6 +72,7 @@ func TestCallsOnAKeyKeepTheirOrder(t *testing.T) {
 }
 
 func TestStoredHalvesAreRoundedOnce(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 1, kv.Config{})
 	c := j.visit()
 	require.NoError(t, c.Push(j.ctx, kv.Add, halves("b", dtype.BFloat16, 0x4380))) // 256
@@ -83,6 +87,7 @@ func TestStoredHalvesAreRoundedOnce(t *testing.T) {
 }
 
 func TestAMismatchChangesNoKey(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 3, kv.Config{})
 	const large = 400_000
 	require.NoError(t, j.visit().Push(j.ctx, kv.Add, ramp("a", large, 1), ramp("b", 6, 1)))
@@ -108,6 +113,7 @@ func TestAMismatchChangesNoKey(t *testing.T) {
 }
 
 func TestUnknownKey(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	c := j.visit()
 	for _, length := range lengths {
@@ -118,6 +124,7 @@ func TestUnknownKey(t *testing.T) {
 }
 
 func TestOtherTypesAreStoredButNotSummed(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	c := j.visit()
 	mask := kv.Tensor{Info: kv.Info{Key: "mask", DType: dtype.Uint8, Shape: []int64{3}}, Data: []byte{1, 2, 3}}
@@ -130,6 +137,7 @@ func TestOtherTypesAreStoredButNotSummed(t *testing.T) {
 }
 
 func TestManyKeysInOneCall(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 3, kv.Config{})
 	c := j.visit()
 	var tensors, pulled []kv.Tensor
@@ -156,6 +164,7 @@ func TestManyKeysInOneCall(t *testing.T) {
 }
 
 func TestALargeKeyIsSpreadEvenly(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 4, kv.Config{})
 	require.NoError(t, j.visit().Push(j.ctx, kv.Set, ramp("w", 1<<20, 1)))
 	status, err := kv.Status(j.ctx, j.cfg)
@@ -167,6 +176,7 @@ func TestALargeKeyIsSpreadEvenly(t *testing.T) {
 }
 
 func TestRanges(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 3, kv.Config{})
 	c := j.visit()
 	whole := ramp("w", kv.RangeAlign/2+5, 1)
@@ -183,6 +193,7 @@ func TestRanges(t *testing.T) {
 }
 
 func TestAFullServerRefusesAndKeepsServing(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 1, kv.Config{PoolLimit: 16 << 20})
 	c := j.visit()
 	require.NoError(t, c.Push(j.ctx, kv.Add, ramp("fits", 1<<20, 1)))
@@ -194,6 +205,7 @@ func TestAFullServerRefusesAndKeepsServing(t *testing.T) {
 }
 
 func TestBadCallsSendNothing(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 1, kv.Config{})
 	c := j.visit()
 	freed, err := c.Alloc("freed", dtype.Float32, 1000)

@@ -1,15 +1,13 @@
 package kv
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/table"
+	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -27,9 +25,9 @@ type Init uint8
 
 // The distributions.
 const (
-	Zeros   = Init(table.Zeros)
-	Uniform = Init(table.Uniform) // between -Scale and Scale
-	Normal  = Init(table.Normal)  // with the standard deviation Scale
+	Zeros   = Init(rows.Zeros)
+	Uniform = Init(rows.Uniform) // between -Scale and Scale
+	Normal  = Init(rows.Normal)  // with the standard deviation Scale
 )
 
 // A Table describes rows of float32, each under a 64-bit id, which are spread over the servers.
@@ -43,11 +41,11 @@ type Table struct {
 	Seed  uint64
 }
 
-func (t Table) init() table.Init {
+func (t Table) init() rows.Init {
 	if t.Init == Zeros {
-		return table.Init{}
+		return rows.Init{}
 	}
-	return table.Init{Kind: table.InitKind(t.Init), Scale: t.Scale, Seed: t.Seed}
+	return rows.Init{Kind: rows.InitKind(t.Init), Scale: t.Scale, Seed: t.Seed}
 }
 
 func (t Table) check(ids, elements int) error {
@@ -65,37 +63,46 @@ func (t Table) check(ids, elements int) error {
 	return t.init().Check()
 }
 
+func (c *Client) startRows(ctx context.Context, header wire.Request, t Table, ids []uint64, values []float32) (Handle, error) {
+	if err := t.check(len(ids), len(values)); err != nil {
+		return Handle{}, err
+	}
+	header.Init = t.init()
+	return c.client.StartRows(ctx, header, t.Key, t.Width, ids, values)
+}
+
 // PullRows is [Client.StartPullRows] and then Wait.
 func (c *Client) PullRows(ctx context.Context, t Table, ids []uint64, rows []float32) error {
 	h, err := c.StartPullRows(ctx, t, ids, rows)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartPullRows starts reading a row for each id into rows, which is host memory.
 // That must be left alone until Wait has returned; ids are read at once.
 func (c *Client) StartPullRows(ctx context.Context, t Table, ids []uint64, rows []float32) (Handle, error) {
-	return c.startRows(ctx, wire.Request{Op: wire.Pull}, t, ids, rows)
+	return c.startRows(ctx, wire.Request{Op: wire.PullRows}, t, ids, rows)
 }
 
 // PushRows is [Client.StartPushRows] and then Wait.
 func (c *Client) PushRows(ctx context.Context, t Table, mode PushMode, ids []uint64, rows []float32) error {
 	h, err := c.StartPushRows(ctx, t, mode, ids, rows)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartPushRows starts adding to rows, or setting them. Of an id that is repeated, the rows are
 // summed, or the last is set. Both slices are read at once, and are host memory.
 func (c *Client) StartPushRows(ctx context.Context, t Table, mode PushMode, ids []uint64, rows []float32) (Handle, error) {
-	if err := mode.check(); err != nil {
+	flags, err := mode.flags()
+	if err != nil {
 		return Handle{}, err
 	}
-	return c.startRows(ctx, wire.Request{Op: wire.Push, Flags: uint8(mode) * wire.FlagSet}, t, ids, rows)
+	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: flags}, t, ids, rows)
 }
 
 // StepRows is [Client.StartStepRows] and then Wait.
 func (c *Client) StepRows(ctx context.Context, t Table, o Optimizer, ids []uint64, gradients []float32) error {
 	h, err := c.StartStepRows(ctx, t, o, ids, gradients)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartStepRows is [Client.StartPushRows] for gradients. Those of a repeated id are summed, and applied once.
@@ -105,7 +112,7 @@ func (c *Client) StartStepRows(ctx context.Context, t Table, o Optimizer, ids []
 	if err != nil {
 		return Handle{}, err
 	}
-	return c.startRows(ctx, wire.Request{Op: wire.Push, Flags: wire.FlagStep, Rule: rule}, t, ids, gradients)
+	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: wire.FlagStep, Rule: rule}, t, ids, gradients)
 }
 
 // TableInfo is a stored table.
@@ -116,20 +123,14 @@ type TableInfo struct {
 
 // Tables returns every table, sorted by key.
 func (c *Client) Tables(ctx context.Context) ([]TableInfo, error) {
-	found := map[string]TableInfo{}
-	err := c.readPages(ctx, wire.Tables, func(page []byte) error {
-		for line := range bytes.Lines(page) {
-			var e wire.TableEntry
-			if json.Unmarshal(line, &e) != nil {
-				return wire.Malformed("list of tables")
-			}
-			key := string(e.Key)
-			found[key] = TableInfo{Table{key, e.Width, Init(e.Init.Kind), e.Init.Scale, e.Init.Seed}, found[key].Rows + e.Rows}
-		}
-		return nil
-	})
+	found, err := c.client.Tables(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return slices.SortedFunc(maps.Values(found), func(a, b TableInfo) int { return strings.Compare(a.Key, b.Key) }), nil
+	var tables []TableInfo
+	for _, key := range slices.Sorted(maps.Keys(found)) {
+		e := found[key]
+		tables = append(tables, TableInfo{Table{key, e.Width, Init(e.Init.Kind), e.Init.Scale, e.Init.Seed}, e.Rows})
+	}
+	return tables, nil
 }

@@ -29,6 +29,7 @@ func upTo(n int) (ids []uint64) {
 }
 
 func TestRowsFollowAModel(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct{ servers, width, ids, batch int }{{1, 1, 20_000, 10_000}, {3, 5, 300, 100}, {2, 64, 9000, 9000}, {2, kv.MaxWidth, 4, 3}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			j := startJob(t, 1, c.servers, kv.Config{DebugPool: true})
@@ -64,6 +65,7 @@ func TestRowsFollowAModel(t *testing.T) {
 }
 
 func TestNewRowsDependOnlyOnTheirTableAndID(t *testing.T) {
+	t.Parallel()
 	one, three := startJob(t, 1, 1, kv.Config{}), startJob(t, 1, 3, kv.Config{})
 	a, b, ids := one.visit(), three.visit(), upTo(2000)
 	for init, deviation := range map[kv.Init]float64{kv.Uniform: 2 / math.Sqrt(3), kv.Normal: 2} {
@@ -83,6 +85,7 @@ func TestNewRowsDependOnlyOnTheirTableAndID(t *testing.T) {
 }
 
 func TestTablesAndTensorsKeepTheirKeys(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 3, kv.Config{})
 	c, table := j.visit(), kv.Table{Key: "t", Width: 2}
 	j.rows(c, table, 1)
@@ -105,6 +108,7 @@ func TestTablesAndTensorsKeepTheirKeys(t *testing.T) {
 }
 
 func TestDeletedKeysAreGoneForEveryClient(t *testing.T) {
+	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	c, other := j.visit(), j.visit()
 	var keys []string
@@ -132,6 +136,7 @@ func TestDeletedKeysAreGoneForEveryClient(t *testing.T) {
 }
 
 func TestAFullServerRefusesNewRowsAndGoesOn(t *testing.T) {
+	t.Parallel()
 	j := startScheduler(t, 1, 1, kv.Config{})
 	j.cfg.PoolLimit = 8 << 20
 	startRanks(j, 1, kv.StartServer)

@@ -12,6 +12,7 @@ import (
 )
 
 func TestTuningChangesNoResult(t *testing.T) {
+	t.Parallel()
 	for _, tuning := range []kv.Tuning{
 		{EagerLimit: 1, PartSize: kv.MinPartSize, Depth: 1, SpinTime: time.Nanosecond},
 		{EagerLimit: fabric.MaxEagerLimit, PartSize: kv.MaxPartSize, Depth: kv.MaxDepth, SpinTime: time.Millisecond},
@@ -28,6 +29,7 @@ func TestTuningChangesNoResult(t *testing.T) {
 }
 
 func TestTheEagerLimitDecidesWhatIsLent(t *testing.T) {
+	t.Parallel()
 	for limit, lent := range map[int]int64{4000: 0, 3999: 8000} {
 		j := startJob(t, 1, 1, kv.Config{Tuning: kv.Tuning{EagerLimit: limit}})
 		workers := j.join()
@@ -37,11 +39,13 @@ func TestTheEagerLimitDecidesWhatIsLent(t *testing.T) {
 }
 
 func TestScratchFollowsPartSizeAndDepth(t *testing.T) {
+	t.Parallel()
 	require.EqualValues(t, 4<<20, kv.Tuning{}.ScratchSize(1<<40, 1<<40, 2))
 	require.EqualValues(t, 8<<20, kv.Tuning{PartSize: 256 << 10, Depth: 32}.ScratchSize(1<<40, 1<<40, 2))
 }
 
 func TestTuningOutOfBoundsIsRefused(t *testing.T) {
+	t.Parallel()
 	for want, cfg := range map[string]kv.Config{
 		"power of two": {Tuning: kv.Tuning{PartSize: 48 << 10}},
 		"depth":        {Tuning: kv.Tuning{Depth: -1}},

@@ -2,12 +2,9 @@ package kv
 
 import (
 	"context"
-	"crypto/sha256"
-	"fmt"
-	"slices"
-	"strings"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/async"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -26,17 +23,30 @@ func Join(ctx context.Context, cfg Config) (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Worker{Client: c}, nil
+	return &Worker{c}, nil
 }
 
-// Rank is this worker's place, from 0.
-func (w *Worker) Rank() int { return w.ownRank() }
+// Rank is this worker's number, from 0.
+func (w *Worker) Rank() int { return w.client.Placement.GroupRank() }
 
 // Workers is how many workers the job has when all are there.
-func (w *Worker) Workers() int { return w.seat.Size.Workers }
+func (w *Worker) Workers() int { return w.client.Placement.Size.Workers }
 
-// A Reduction says what a round computes. Tensors are added in rank order, so the
-// bits of the result depend on neither timing, provider nor the number of servers.
+// Members gives the ranks of this worker's generation, which are the workers in its rounds, in order.
+// It is empty for one that has taken a rank in a running job, until its first round or Regroup.
+func (w *Worker) Members() []int { return w.client.Members() }
+
+// Regroup starts a new generation of workers, and gives its ranks. It takes in those that have joined, and
+// leaves out those that have gone. Rounds, exchanges and barriers then count anew.
+//
+// Every worker calls it at the same point: after a round, an exchange or a barrier has failed for want of a
+// process, or between steps if workers are to come and go. Its call makes the others' rounds fail with
+// [ErrRegrouping] if they wait for it. It waits, for up to the join timeout, until the job has all its
+// workers, or [Config.MinWorkers] of them. After an error, call it again.
+func (w *Worker) Regroup(ctx context.Context) ([]int, error) { return w.client.Regroup(ctx) }
+
+// A Reduction says what a round computes. Tensors are added in rank order, so the bits of the result
+// depend on neither timing, provider, nor the number of servers or of their threads.
 // 16-bit floats are added in float32 and rounded once.
 type Reduction uint8
 
@@ -51,7 +61,7 @@ const (
 // PushPull is [Worker.StartPushPull] and then Wait.
 func (w *Worker) PushPull(ctx context.Context, r Reduction, in, out []Tensor) error {
 	h, err := w.StartPushPull(ctx, r, in, out)
-	return waitFor(ctx, h, err)
+	return async.Finish(ctx, h, err)
 }
 
 // StartPushPull starts a round for each tensor of in, with the result going to the
@@ -66,47 +76,24 @@ func (w *Worker) StartPushPull(ctx context.Context, r Reduction, in, out []Tenso
 	if r > Mean || len(in) != len(out) {
 		return Handle{}, core.Errorf(core.ErrInvalid, "a push-pull needs Sum or Mean, and as many outputs (%d) as inputs (%d)", len(out), len(in))
 	}
-	for i := range in {
-		if a, b := &in[i], &out[i]; !a.spec().Equal(b.spec()) || a.offset != b.offset || len(a.Data) != len(b.Data) {
-			return Handle{}, core.Errorf(ErrMismatch, "key %s: the input is %v in %d bytes, but the output is %v in %d",
-				wire.Quote(a.Key), a.spec(), len(a.Data), b.spec(), len(b.Data))
-		}
-	}
-	job := work{op: wire.Round, flags: uint8(r) * wire.FlagMean, in: in, out: out}
-	if err := w.check(ctx, &job); err != nil {
-		return Handle{}, err
-	}
-	if err := w.inSet(ctx); err != nil {
-		return Handle{}, err
-	}
-	return w.start(ctx, job)
+	return w.client.StartRound(ctx, wire.Flags(r)*wire.FlagMean, in, out)
 }
 
 // A Scope changes who takes part in a barrier. Barriers of different scopes are counted apart.
-type Scope uint8
+type Scope = wire.Scope
 
 const (
 	// BothRoles is the workers and the servers together, which must all be responders.
-	BothRoles = Scope(wire.BothRoles)
+	BothRoles = wire.BothRoles
 
 	// OwnGroup leaves out the job's other groups; see [Config.Groups].
-	OwnGroup = Scope(wire.OwnGroup)
+	OwnGroup = wire.OwnGroup
 )
 
 // Barrier returns when every worker has called it as many times. A call that is
 // cancelled still counts.
 func (w *Worker) Barrier(ctx context.Context, scopes ...Scope) error {
-	if err := w.inSet(ctx); err != nil {
-		return err
-	}
-	return w.control.barrier(ctx, scopes)
-}
-
-func (w *Worker) agree(ctx context.Context, value string) (*wire.Dissent, error) {
-	if err := w.inSet(ctx); err != nil {
-		return nil, err
-	}
-	return w.control.agree(ctx, 0, []byte(value[:min(len(value), wire.MaxBarrierValue)]))
+	return w.client.Barrier(ctx, scopes...)
 }
 
 // CompareKeys is a barrier at which the workers compare the tensors that they mean
@@ -114,48 +101,5 @@ func (w *Worker) agree(ctx context.Context, value string) (*wire.Dissent, error)
 // such key and both sides. Without it, a key that one worker lacks keeps the others
 // waiting until that worker leaves.
 func (w *Worker) CompareKeys(ctx context.Context, infos ...Info) error {
-	infos = slices.SortedFunc(slices.Values(infos), func(a, b Info) int { return strings.Compare(a.Key, b.Key) })
-	// digests[i] covers the first i+1 tensors, so a binary search finds the first that differs.
-	digests, hash := make([]string, len(infos)), sha256.New()
-	for i, info := range infos {
-		_, _ = fmt.Fprintf(hash, "%q %v", info.Key, info.spec())
-		digests[i] = string(hash.Sum(nil))
-	}
-	differ := func(i int) (bool, error) {
-		digest := "no tensors"
-		if len(digests) > 0 {
-			digest = digests[min(i, len(digests)-1)]
-		}
-		dissent, err := w.agree(ctx, digest)
-		return dissent != nil, err
-	}
-	low, high := 0, MaxKeys
-	if differs, err := differ(high); err != nil || !differs {
-		return err
-	}
-	for low < high {
-		middle := (low + high) / 2
-		differs, err := differ(middle)
-		if err != nil {
-			return err
-		}
-		if differs {
-			high = middle
-		} else {
-			low = middle + 1
-		}
-	}
-	mine := "no further key"
-	if low < len(infos) {
-		mine = fmt.Sprintf("key %s as %v", wire.Quote(infos[low].Key), infos[low].spec())
-	}
-	dissent, err := w.agree(ctx, mine)
-	if err != nil {
-		return err
-	}
-	if dissent == nil { // The keys differ only past the length that errors print.
-		return core.Errorf(ErrMismatch, "the workers' keys differ at %s", mine)
-	}
-	return core.Errorf(ErrMismatch, "the workers' tensors differ: worker %d has %s, where worker %d has %s", dissent.FirstRank, dissent.First, dissent.Rank, dissent.Other).
-		Fix("every worker must give the same keys, with the same types and shapes")
+	return w.client.CompareKeys(ctx, infos)
 }

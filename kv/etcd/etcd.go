@@ -1,9 +1,9 @@
-// Package etcd lets a job meet in etcd, so that it has no single point of failure. Import it for
-// its effect, and give kv.Config.Scheduler as etcd://HOST:PORT,HOST:PORT. Package settings does.
+// Package etcd lets a job meet in etcd, so that it has no single point of failure. Set kv.Config.Etcd to
+// [Dial], as package settings does, and give kv.Config.Scheduler as etcd://HOST:PORT,HOST:PORT.
 //
-// Under /pinion/JOB/, each process keeps its standing, which has its rank and its barriers, at
+// Under /pinion/JOB/, each process keeps its state, which has its rank and its barriers, at
 // members/ID under a lease. The servers elect one of themselves, who follows those keys as a
-// scheduler would its connections, and answers at news/ID. Every value is signed with the token.
+// scheduler would its connections, and answers at updates/ID. Every value is signed with the token.
 package etcd
 
 import (
@@ -26,18 +26,12 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/core/fabric"
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/control"
 )
 
-func init() { hook.Etcd = dial }
-
-const (
-	defaultPort = "2379"
-
-	// retryPause is the pause after etcd has failed a request.
-	retryPause = 200 * time.Millisecond
-)
+const defaultPort = "2379"
 
 // CheckURL says what is wrong with an address of etcd.
 func CheckURL(text string) error {
@@ -68,18 +62,23 @@ func endpoint(host string) (address string, ok bool) {
 	return net.JoinHostPort(u.Hostname(), port), err == nil && number > 0
 }
 
+// retries returns the pauses after etcd has failed a request.
+func retries() backoff.Backoff {
+	return backoff.Backoff{Min: 50 * time.Millisecond, Max: 500 * time.Millisecond}
+}
+
 // A store is one job's part of etcd.
 type store struct {
 	*clientv3.Client
-	hook.EtcdConfig
+	member *control.Member
 	prefix string
 
 	local, remote netip.AddrPort
 }
 
 // open takes credentials from the variables that etcdctl reads.
-func open(ctx context.Context, cfg hook.EtcdConfig) (*store, error) {
-	hosts, secure, err := parseURL(cfg.URL)
+func open(ctx context.Context, m *control.Member) (*store, error) {
+	hosts, secure, err := parseURL(m.Scheduler)
 	if err != nil {
 		return nil, err
 	}
@@ -90,14 +89,14 @@ func open(ctx context.Context, cfg hook.EtcdConfig) (*store, error) {
 			return nil, core.Errorf(core.ErrInvalid, "load the certificates for etcd: %w", err).Fix("check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY")
 		}
 	}
-	s := &store{EtcdConfig: cfg, prefix: "/pinion/" + url.PathEscape(cmp.Or(cfg.Job, fabric.DefaultJob)) + "/"}
+	s := &store{member: m, prefix: "/pinion/" + url.PathEscape(cmp.Or(m.Job, fabric.DefaultJob)) + "/"}
 	user, password, _ := strings.Cut(os.Getenv("ETCDCTL_USER"), ":")
 	s.Client, err = clientv3.New(clientv3.Config{
 		Endpoints: hosts, TLS: encryption, Username: user, Password: cmp.Or(password, os.Getenv("ETCDCTL_PASSWORD")), Logger: zap.NewNop(),
 		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 5 * time.Second,
 	})
 	if err != nil {
-		return nil, core.Errorf(core.ErrRefused, "connect to %s: %w", cfg.URL, err)
+		return nil, core.Errorf(core.ErrRefused, "connect to %s: %w", m.Scheduler, err)
 	}
 	for start, mentioned := time.Now(), false; ; {
 		within, cancel := s.request(ctx)
@@ -109,16 +108,16 @@ func open(ctx context.Context, cfg hook.EtcdConfig) (*store, error) {
 			s.findRoute(ctx, hosts)
 			return s, nil
 		case ctx.Err() != nil:
-			err = core.Errorf(context.Cause(ctx), "gave up on %s after %v: it did not answer", cfg.URL, time.Since(start).Round(10*time.Millisecond)).
+			err = core.Errorf(context.Cause(ctx), "gave up on %s after %v: it did not answer", m.Scheduler, time.Since(start).Round(10*time.Millisecond)).
 				Fix("start etcd, check --scheduler, or raise --join-timeout")
 		case slow && !mentioned:
-			cfg.Logger.Info("waiting for etcd", "at", cfg.URL)
+			m.Logger.Info("waiting for etcd", "at", m.Scheduler)
 			mentioned = true
 			continue
 		case slow:
 			continue
 		default:
-			err = core.Errorf(core.ErrRefused, "read %s at %s: %w", s.prefix, cfg.URL, err)
+			err = core.Errorf(core.ErrRefused, "read %s at %s: %w", s.prefix, m.Scheduler, err)
 		}
 		_ = s.Close()
 		return nil, err
@@ -138,14 +137,14 @@ func (s *store) findRoute(ctx context.Context, hosts []string) {
 }
 
 // ttl is how long a lease outlasts its process. Losing one by mistake costs only a new one.
-func (s *store) ttl() time.Duration { return max(2*time.Second, s.PeerTimeout/6) }
+func (s *store) ttl() time.Duration { return max(2*time.Second, s.member.PeerTimeout/6) }
 
 func (s *store) request(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(ctx, s.ttl())
 }
 
 func (s *store) signature(key, text string) string {
-	mac := hmac.New(sha256.New, []byte(s.EtcdConfig.Token))
+	mac := hmac.New(sha256.New, []byte(s.member.Token))
 	mac.Write([]byte(key + "\x00" + text))
 	return hex.EncodeToString(mac.Sum(nil)[:16])
 }
@@ -157,11 +156,4 @@ func (s *store) sign(key string, text []byte) string {
 func (s *store) verify(key, value []byte) ([]byte, bool) {
 	signature, text, _ := strings.Cut(string(value), " ")
 	return []byte(text), hmac.Equal([]byte(signature), []byte(s.signature(string(key), text)))
-}
-
-func pause(ctx context.Context) {
-	select {
-	case <-time.After(retryPause):
-	case <-ctx.Done():
-	}
 }

@@ -12,7 +12,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/scheduler"
+	"github.com/pinion-ps/pinion/kv/internal/control"
+	"github.com/pinion-ps/pinion/kv/internal/membership"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -24,8 +25,8 @@ const (
 
 // A leader runs the scheduler for as long as its process holds the election's key.
 type leader struct {
-	*line
-	scheduler *scheduler.Scheduler
+	*conn
+	scheduler *control.Scheduler
 	members   map[string]*remote
 
 	mu     sync.Mutex
@@ -33,20 +34,20 @@ type leader struct {
 	posted chan struct{}
 }
 
-// A remote is the scheduler's line to one member, under one lease.
+// A remote is the scheduler's connection to one member, under one lease.
 type remote struct {
-	*scheduler.Member
 	leader         *leader
 	id, name, host string
 	lease          int64
 }
 
 func (r *remote) SetName(name string) { r.name = name }
-func (r *remote) String() string      { return fmt.Sprintf("%s on %q", r.name, r.host) }
+func (r *remote) Where() string       { return fmt.Sprintf("on %q", r.host) }
+func (r *remote) String() string      { return r.name + " " + r.Where() }
 
-func (r *remote) Send(news wire.News) {
-	l, key := r.leader, r.leader.prefix+"news/"+r.id
-	l.post(clientv3.OpPut(key, l.sign(key, wire.JSON(news)), clientv3.WithLease(l.lease)))
+func (r *remote) Send(update wire.Update) {
+	l, key := r.leader, r.leader.prefix+"updates/"+r.id
+	l.post(clientv3.OpPut(key, l.sign(key, update.Encode()), clientv3.WithLease(l.lease)))
 }
 
 func (l *leader) post(op clientv3.Op) {
@@ -59,9 +60,10 @@ func (l *leader) post(op clientv3.Op) {
 	}
 }
 
-func (l *line) schedule(ctx context.Context, key string, elected int64) error {
-	l.Logger.Info("this server has been elected as the job's scheduler")
-	lead := &leader{line: l, scheduler: scheduler.New(*l.Scheduler), members: map[string]*remote{}, posted: make(chan struct{}, 1)}
+func (l *conn) schedule(ctx context.Context, key string, elected int64) error {
+	l.member.Logger.Info("this server has been elected as the job's scheduler")
+	scheduler := control.NewScheduler(l.member.Process, membership.SchedulerConfig{Size: *l.size, Patient: true})
+	lead := &leader{conn: l, scheduler: scheduler, members: map[string]*remote{}, posted: make(chan struct{}, 1)}
 	defer lead.scheduler.Close()
 	ctx, end := context.WithCancelCause(ctx)
 	var sending sync.WaitGroup
@@ -78,9 +80,9 @@ func (l *leader) follow(ctx context.Context) error {
 		return err
 	}
 	// Those who hold a rank go first, so that it is not given away.
-	for _, seated := range []bool{true, false} {
+	for _, ranked := range []bool{true, false} {
 		for _, kv := range all.Kvs {
-			if text, _ := l.verify(kv.Key, kv.Value); hasSeat(text) == seated {
+			if text, _ := l.verify(kv.Key, kv.Value); hasRank(text) == ranked {
 				l.update(strings.TrimPrefix(string(kv.Key), prefix), kv)
 			}
 		}
@@ -100,9 +102,9 @@ func (l *leader) follow(ctx context.Context) error {
 	return errors.New("the watch has ended")
 }
 
-func hasSeat(text []byte) bool {
-	standing, err := wire.ParseStanding(text)
-	return err == nil && standing.Size != nil
+func hasRank(text []byte) bool {
+	state, err := wire.ParseMemberState(text)
+	return err == nil && state.Size != nil
 }
 
 func (l *leader) update(id string, kv *mvccpb.KeyValue) {
@@ -111,22 +113,27 @@ func (l *leader) update(id string, kv *mvccpb.KeyValue) {
 	if ok && r != nil && string(text) == goodbye {
 		l.drop(r, core.Errorf(core.ErrPeerLeft, "%v has left", r))
 	}
-	standing, err := wire.ParseStanding(text)
-	if !ok || err != nil || standing.ID != id {
+	state, err := wire.ParseMemberState(text)
+	if ok && errors.Is(err, core.ErrVersion) {
+		(&remote{leader: l, id: id}).Send(wire.Update{Refusal: wire.Fail(err)})
+	}
+	if !ok || err != nil || state.ID != id {
 		return
 	}
-	// Under a new lease it may have missed news, so it joins again.
+	// Under a new lease it may have missed updates, so it joins again.
 	if r == nil || r.lease != kv.Lease {
-		r = &remote{leader: l, id: id, name: "a process", host: standing.Host, lease: kv.Lease}
-		r.Member, l.members[id] = l.scheduler.Connect(r), r
+		old := r
+		r = &remote{leader: l, id: id, name: "a process", host: state.Host, lease: kv.Lease}
+		l.members[id] = r
+		defer l.scheduler.Disconnected(old, core.ErrPeerLost) // By then the new connection has replaced it.
 	}
-	r.Update(standing)
+	l.scheduler.Receive(r, state)
 }
 
 func (l *leader) drop(r *remote, why error) {
-	r.Drop(why)
+	l.scheduler.Disconnected(r, why)
 	delete(l.members, r.id)
-	l.post(clientv3.OpDelete(l.prefix + "news/" + r.id))
+	l.post(clientv3.OpDelete(l.prefix + "updates/" + r.id))
 }
 
 // next takes operations on different keys, which is all that one transaction may have. Those on one key keep their order.
@@ -146,7 +153,7 @@ func (l *leader) next() (batch []clientv3.Op) {
 
 func (l *leader) send(ctx context.Context, elected clientv3.Cmp) error {
 	var batch []clientv3.Op
-	for ctx.Err() == nil {
+	for pauses := retries(); ctx.Err() == nil; {
 		if batch == nil {
 			batch = l.next()
 		}
@@ -161,11 +168,12 @@ func (l *leader) send(ctx context.Context, elected clientv3.Cmp) error {
 		result, err := l.Txn(within).If(elected).Then(batch...).Commit()
 		switch cancel(); {
 		case err != nil:
-			pause(ctx)
+			_ = pauses.Sleep(ctx) // The loop looks at ctx.
 		case !result.Succeeded:
 			return errors.New("another server has been elected")
 		default:
 			batch = nil
+			pauses.Reset()
 		}
 	}
 	return context.Cause(ctx)

@@ -11,17 +11,17 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/control"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 // goodbye is a member's last value.
 const goodbye = "goodbye"
 
-// A line keeps one process's standing in etcd, over one lease after another.
-type line struct {
+// A conn is a [control.Transport]. It keeps one process's state in etcd, over one lease after another.
+type conn struct {
 	*store
-	member  hook.Member
+	size    *wire.Size // of the job, if this process stands for election
 	id      string
 	pushed  chan struct{}
 	end     context.CancelFunc
@@ -29,40 +29,42 @@ type line struct {
 	lease   clientv3.LeaseID // the last; read once running has ended
 }
 
-func dial(ctx context.Context, cfg hook.EtcdConfig, member hook.Member) (hook.Line, error) {
-	s, err := open(ctx, cfg)
+// Dial is the value for kv.Config.Etcd. It returns when etcd has answered, and writes nothing there before the first Push.
+func Dial(ctx context.Context, member *control.Member, size *wire.Size) (control.Transport, error) {
+	s, err := open(ctx, member)
 	if err != nil {
 		return nil, err
 	}
 	life, end := context.WithCancel(context.Background())
-	l := &line{store: s, member: member, id: member.Standing().ID, pushed: make(chan struct{}, 1), end: end}
+	l := &conn{store: s, size: size, id: member.Node.Identity(), pushed: make(chan struct{}, 1), end: end}
 	l.running.Go(func() {
 		select {
 		case <-l.pushed:
 		case <-life.Done():
 		}
-		for life.Err() == nil {
+		for pauses := retries(); life.Err() == nil; _ = pauses.Sleep(life) {
 			if err := l.session(life); life.Err() == nil {
-				member.Cut(core.Errorf(core.ErrPeerLost, "the lease in %s was lost: %w", cfg.URL, err))
-				pause(life)
+				member.Disconnected(core.Errorf(core.ErrPeerLost, "the lease in %s was lost: %w", member.Scheduler, err))
 			}
 		}
 	})
 	return l, nil
 }
 
-func (l *line) Push() {
+func (l *conn) Push() {
 	select {
 	case l.pushed <- struct{}{}:
 	default:
 	}
 }
 
-func (l *line) Addrs() (local, remote netip.AddrPort) { return l.local, l.remote }
+func (l *conn) Route() (local, remote netip.AddrPort, everywhere bool) {
+	return l.local, l.remote, false
+}
 
-func (l *line) key() string { return l.prefix + "members/" + l.id }
+func (l *conn) key() string { return l.prefix + "members/" + l.id }
 
-func (l *line) Close() {
+func (l *conn) Close() {
 	l.end()
 	l.running.Wait()
 	if l.lease != 0 {
@@ -77,8 +79,8 @@ func (l *line) Close() {
 }
 
 // put tries until ctx ends, which it does with the lease.
-func (l *line) put(ctx context.Context, key string, text func() []byte) {
-	for ; ctx.Err() == nil; pause(ctx) {
+func (l *conn) put(ctx context.Context, key string, text func() []byte) {
+	for pauses := retries(); ctx.Err() == nil; _ = pauses.Sleep(ctx) {
 		within, cancel := l.request(ctx)
 		_, err := l.Put(within, key, l.sign(key, text()), clientv3.WithLease(l.lease))
 		if cancel(); err == nil {
@@ -88,7 +90,7 @@ func (l *line) put(ctx context.Context, key string, text func() []byte) {
 }
 
 // session lasts as long as one lease.
-func (l *line) session(ctx context.Context) error {
+func (l *conn) session(ctx context.Context) error {
 	within, cancel := l.request(ctx)
 	granted, err := l.Grant(within, int64(l.ttl()/time.Second))
 	if cancel(); err != nil {
@@ -108,11 +110,12 @@ func (l *line) session(ctx context.Context) error {
 		}
 		lose(errors.New("etcd did not renew it"))
 	})
-	parts.Go(func() { lose(l.hear(ctx, granted.Revision+1)) })
+	parts.Go(func() { lose(l.receive(ctx, granted.Revision+1)) })
 	parts.Go(func() { lose(l.followElection(ctx)) })
 	for first := true; ctx.Err() == nil; first = false {
-		if l.put(ctx, l.key(), func() []byte { return wire.JSON(l.member.Standing()) }); first && ctx.Err() == nil {
-			l.member.Cut(nil)
+		l.put(ctx, l.key(), func() []byte { return l.member.View().State.Encode() })
+		if first && ctx.Err() == nil {
+			l.member.Connected()
 		}
 		select {
 		case <-l.pushed:
@@ -122,19 +125,19 @@ func (l *line) session(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-// hear passes on each value that the scheduler gives this member's key.
-func (l *line) hear(ctx context.Context, from int64) error {
-	for response := range l.Watch(ctx, l.prefix+"news/"+l.id, clientv3.WithRev(from), clientv3.WithFilterDelete()) {
+// receive passes on each value that the scheduler gives this member's key.
+func (l *conn) receive(ctx context.Context, from int64) error {
+	for response := range l.Watch(ctx, l.prefix+"updates/"+l.id, clientv3.WithRev(from), clientv3.WithFilterDelete()) {
 		if err := response.Err(); err != nil {
 			return err
 		}
 		for _, event := range response.Events {
 			if text, ok := l.verify(event.Kv.Key, event.Kv.Value); ok {
-				news, err := wire.ParseNews(text)
+				update, err := wire.ParseUpdate(text)
 				if err != nil {
-					return err
+					update = wire.Update{Refusal: wire.Fail(err)}
 				}
-				l.member.Hear(news)
+				l.member.Receive(update)
 			}
 		}
 	}
@@ -143,17 +146,17 @@ func (l *line) hear(ctx context.Context, from int64) error {
 
 // followElection makes this process the scheduler whenever there is none, if it can be one.
 // Any other only checks that the scheduler knows the same token.
-func (l *line) followElection(ctx context.Context) error {
+func (l *conn) followElection(ctx context.Context) error {
 	key := l.prefix + "scheduler"
-	for ctx.Err() == nil {
+	for pauses := retries(); ctx.Err() == nil; {
 		var claim []clientv3.Op
-		if l.Scheduler != nil {
+		if l.size != nil {
 			claim = append(claim, clientv3.OpPut(key, l.sign(key, []byte(l.id)), clientv3.WithLease(l.lease)))
 		}
 		within, cancel := l.request(ctx)
 		result, err := l.Txn(within).If(clientv3.Compare(clientv3.CreateRevision(key), "=", 0)).Then(claim...).Else(clientv3.OpGet(key)).Commit()
 		if cancel(); err != nil {
-			pause(ctx)
+			_ = pauses.Sleep(ctx) // The loop looks at ctx.
 			continue
 		}
 		if result.Succeeded && claim != nil {
@@ -165,9 +168,9 @@ func (l *line) followElection(ctx context.Context) error {
 				return l.schedule(ctx, key, holder.CreateRevision)
 			}
 			if _, ok := l.verify(holder.Key, holder.Value); !ok {
-				l.member.Hear(wire.News{Refusal: wire.Fail(core.Errorf(core.ErrAuth, "the job at %s in etcd has a scheduler, and its token differs from ours", l.prefix).
+				l.member.Receive(wire.Update{Refusal: wire.Fail(core.Errorf(core.ErrAuth, "the job at %s in etcd has a scheduler, and its token differs from ours", l.prefix).
 					Fix("give every process of the job the same token, and each job its own --job"))})
-			} else if l.Scheduler == nil {
+			} else if l.size == nil {
 				<-ctx.Done()
 			}
 		}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/process"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -48,7 +48,7 @@ func put[N int | int64 | uint64 | float64](w writer, name, help string, value N,
 	}
 }
 
-func (w writer) process(s hook.Sample) {
+func (w writer) process(s process.Sample) {
 	ready, p, t := 1, s.Pool, s.Transport
 	if s.NotReady != nil {
 		ready = 0

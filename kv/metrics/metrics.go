@@ -1,8 +1,8 @@
-// Package metrics serves a process's figures to Prometheus, and its health. Import it for its
-// effect, and set kv.Config.Metrics. Package settings does.
+// Package metrics serves a process's figures to Prometheus, and its health. Set kv.Config.Monitor to a
+// [Monitor], and kv.Config.Metrics to an address. Package settings does both.
 //
 // The routes are /metrics, /healthz and /readyz, and with kv.Config.Pprof those under /debug/pprof/.
-// They need no token, and give no key and no tensor. Roles of one process may share an address.
+// They need no token, and give no key and no tensor.
 package metrics
 
 import (
@@ -24,10 +24,8 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/hook"
+	"github.com/pinion-ps/pinion/kv/internal/process"
 )
-
-func init() { hook.Monitor = watch }
 
 const (
 	maxConnections = 64
@@ -36,30 +34,36 @@ const (
 	sampleTime = 10 * time.Second
 )
 
-type source func(context.Context) hook.Sample
+type source func(context.Context) process.Sample
 
 // A site is one address.
 type site struct {
+	monitor *Monitor
 	server  http.Server
 	served  chan struct{}
 	sources map[*source]struct{}
 }
 
-var (
+// A Monitor serves the roles that are given it, which may share an address. The zero Monitor is ready to use.
+type Monitor struct {
 	mu    sync.Mutex
-	sites = map[string]*site{}
-)
+	sites map[string]*site
+}
 
-func watch(addr string, profiles bool, logger *slog.Logger, sample func(context.Context) hook.Sample) (func(), error) {
-	mu.Lock()
-	defer mu.Unlock()
-	s := sites[addr]
+// Watch is for package kv. It serves a role's samples until the function that it returns is called.
+func (m *Monitor) Watch(addr string, profiles bool, logger *slog.Logger, sample func(context.Context) process.Sample) (func(), error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.sites == nil {
+		m.sites = map[string]*site{}
+	}
+	s := m.sites[addr]
 	if s == nil {
 		listener, err := net.Listen("tcp", addr)
 		if err != nil {
 			return nil, core.Errorf(err, "serve metrics: %w", err).Fix("give each process on a host its own port in --metrics, or port 0")
 		}
-		s = &site{served: make(chan struct{}), sources: map[*source]struct{}{}}
+		s = &site{monitor: m, served: make(chan struct{}), sources: map[*source]struct{}{}}
 		s.server = http.Server{
 			Handler: s.routes(profiles), ReadTimeout: 5 * time.Second, WriteTimeout: time.Minute, IdleTimeout: time.Minute, MaxHeaderBytes: 16 << 10,
 			ErrorLog: slog.NewLogLogger(logger.Handler(), slog.LevelDebug),
@@ -69,25 +73,26 @@ func watch(addr string, profiles bool, logger *slog.Logger, sample func(context.
 			_ = s.server.Serve(netutil.LimitListener(listener, maxConnections)) // It ends with Close.
 		}()
 		logger.Info("serving metrics", "addr", listener.Addr().String())
-		sites[addr] = s
+		m.sites[addr] = s
 	}
 	own := (*source)(&sample)
 	s.sources[own] = struct{}{}
 	return func() {
-		mu.Lock()
-		defer mu.Unlock()
-		if delete(s.sources, own); len(s.sources) == 0 {
-			delete(sites, addr)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		delete(s.sources, own)
+		if len(s.sources) == 0 {
+			delete(m.sites, addr)
 			_ = s.server.Close()
 			<-s.served
 		}
 	}, nil
 }
 
-func (s *site) samples() (samples []hook.Sample) {
-	mu.Lock()
+func (s *site) samples() (samples []process.Sample) {
+	s.monitor.mu.Lock()
 	sources := slices.Collect(maps.Keys(s.sources))
-	mu.Unlock()
+	s.monitor.mu.Unlock()
 	ctx, cancel := context.WithTimeout(context.Background(), sampleTime)
 	defer cancel()
 	for _, sample := range sources {

@@ -1,7 +1,6 @@
 package settings
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +13,8 @@ import (
 	"github.com/agnivade/levenshtein"
 	"github.com/pelletier/go-toml/v2"
 	"github.com/spf13/pflag"
+
+	"github.com/pinion-ps/pinion/core/textfile"
 )
 
 // maxFile is far more than any list of settings needs. It stops a tensor file that
@@ -27,7 +28,7 @@ func readFile(path string, flags *pflag.FlagSet, others []*pflag.FlagSet) error 
 		return fmt.Errorf("read the settings: %w", err)
 	}
 	defer func() { _ = f.Close() }()
-	text, err := io.ReadAll(io.LimitReader(f, maxFile+1))
+	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(f), maxFile+1))
 	if err != nil {
 		return fmt.Errorf("read the settings: %w", err)
 	}
@@ -69,13 +70,10 @@ func applyFile(text []byte, flags *pflag.FlagSet, others []*pflag.FlagSet) error
 }
 
 func parseFile(text []byte) (values map[string]any, err error) {
-	switch {
-	case len(text) > maxFile:
+	if len(text) > maxFile {
 		return nil, fmt.Errorf("the file is longer than the limit of %d KiB", maxFile>>10)
-	case bytes.HasPrefix(text, []byte("\xff\xfe")), bytes.HasPrefix(text, []byte("\xfe\xff")):
-		return nil, errors.New("the file is in UTF-16: save it as UTF-8")
 	}
-	err = toml.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &values)
+	err = toml.Unmarshal(text, &values)
 	if syntax := new(toml.DecodeError); errors.As(err, &syntax) {
 		line, _ := syntax.Position()
 		return nil, fmt.Errorf("line %d: %w\nwrite TOML in UTF-8, with each key once and text in quotes: pin-budget = \"8MiB\"", line, err)

@@ -24,7 +24,7 @@ type Job struct {
 func (j *Job) AddSize(flags *pflag.FlagSet, servers bool) {
 	j.workers, j.minWorkers, j.servers = Number{Least: 1, Most: kv.MaxWorkers}, Number{Least: 1, Most: kv.MaxWorkers}, Number{Least: 1, Most: kv.MaxServers}
 	flags.Var(&j.workers, "workers", "how many workers take part in a round (default: as many as their launcher starts, or 1)")
-	flags.Var(&j.minWorkers, "min-workers", "let a set start with so few workers, and others join as it regroups (default: all)")
+	flags.Var(&j.minWorkers, "min-workers", "let a generation start with so few workers, and others join as it regroups (default: all)")
 	if servers {
 		flags.Var(&j.servers, "servers", "how many servers share the tensors (default: as many as their launcher starts, or 1)")
 	}

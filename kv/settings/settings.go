@@ -20,12 +20,10 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/etcd"
 	"github.com/pinion-ps/pinion/kv/internal/affinity"
 	"github.com/pinion-ps/pinion/kv/internal/launcher"
-
-	// These add the settings scheduler=etcd:// and metrics.
-	_ "github.com/pinion-ps/pinion/kv/etcd"
-	_ "github.com/pinion-ps/pinion/kv/metrics"
+	"github.com/pinion-ps/pinion/kv/metrics"
 )
 
 // maxNode is the highest NUMA node that a kernel has.
@@ -33,6 +31,10 @@ const maxNode = 1023
 
 // maxGPU is above what any machine has.
 const maxGPU = 1023
+
+// monitor is in every Config that this package returns. A port belongs to the whole
+// process, so its roles can share an address however many times they load their settings.
+var monitor metrics.Monitor
 
 // common holds the values of the common flags.
 type common struct {
@@ -54,6 +56,7 @@ type common struct {
 func addFlags(flags *pflag.FlagSet, providers Providers) *common {
 	s := &common{providers: providerList{Providers: providers}}
 	c := &s.config
+	c.Etcd, c.Monitor = etcd.Dial, &monitor
 	c.JoinTimeout, c.PeerTimeout = kv.DefaultJoinTimeout, fabric.DefaultPeerTimeout
 	flags.Var((*schedulerAddress)(&c.Scheduler), "scheduler", "the scheduler's HOST:PORT, or etcd://HOSTS (default: what the launcher implies)")
 	flags.Var(&s.providers, "provider", "use only these providers: any of "+names(providers.BuiltIn)+", or a plugin's name")

@@ -70,7 +70,9 @@ func TestDefaults(t *testing.T) {
 	assert.Equal(t, "fast, middling, slow", names(config.Providers))
 	assert.True(t, config.Logger.Enabled(t.Context(), slog.LevelInfo))
 	assert.False(t, config.Logger.Enabled(t.Context(), slog.LevelDebug))
-	config.Providers, config.Logger, config.Token = nil, nil, ""
+	assert.NotNil(t, config.Etcd)
+	assert.Same(t, mustResolve(t).Monitor, config.Monitor)
+	config.Providers, config.Logger, config.Token, config.Etcd, config.Monitor = nil, nil, "", nil, nil
 	assert.Equal(t, kv.Config{JoinTimeout: 5 * time.Minute, PeerTimeout: 30 * time.Second}, config)
 }
 
@@ -97,7 +99,7 @@ debug-pool = true
 	t.Setenv("PINION_JOB", "variable")
 	t.Setenv("PINION_ADVERTISE", "variable")
 	config := mustResolve(t, "--job", "flag")
-	config.Logger = nil
+	config.Logger, config.Etcd, config.Monitor = nil, nil, nil
 	assert.Equal(t, kv.Config{
 		Job: "flag", Advertise: "variable", Scheduler: "node0:7070", NUMANode: new(0), DebugPool: true,
 		Network:   core.Network{Interface: "file", TrafficClass: 106, ServiceLevel: 3},
@@ -170,6 +172,7 @@ func TestBadValuesSayWhereTheyCameFrom(t *testing.T) {
 		{"eager-limit", "33k", "a size from 1 B to 32 KiB"},
 		{"part-size", "48k", "a power of two from 16 KiB to 512 KiB"},
 		{"depth", "0", "from 1 to 256"},
+		{"threads", "65", "from 1 to 64"},
 		{"streams", "5", "from 1 to 4"},
 		{"numa-node", "near", "from 0 to"},
 		{"cpus", "3-1", "such as 0-3,8"},
@@ -206,8 +209,14 @@ var badFiles = map[string]string{
 	"job = 'a'\njob = 'b'":         "already defined",
 	"job = 2024-01-01":             "text in quotes",
 	"provider = []":                "empty",
-	"\xff\xfej\x00":                "UTF-16",
 	strings.Repeat("#", maxFile+1): "longer than",
+}
+
+func TestAFileInUTF16IsRead(t *testing.T) {
+	isolate(t)
+	write(t, "job.toml", "\xff\xfe"+strings.Join(strings.Split("job = 'a'\r\nthreads = 3\r\n", ""), "\x00")+"\x00")
+	config := mustResolve(t, "--config", "job.toml")
+	assert.Equal(t, []any{"a", 3}, []any{config.Job, config.Threads})
 }
 
 func TestBadFiles(t *testing.T) {

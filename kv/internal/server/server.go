@@ -1,358 +1,286 @@
-// Package server holds stored tensors and sums rounds.
+// Package server is one rank of a job's servers.
 //
-// A request announces a tensor and lends its memory. When it can go ahead (a push
-// or pull when its key is free, a round when every rank has announced) it is a
-// task on a lane. The lane works through the task's parts as steps, a few at a
-// time, so that fetching, summing and replying overlap and scratch memory stays
-// small whatever the tensor's size.
+// It joins the job, accepts connections, and gives each request to the service that its operation belongs to:
 //
-// All state belongs to the node's driver, so there are no locks.
+//	service/store      pushes, pulls and optimiser steps on stored tensors
+//	service/table      rows of embedding tables
+//	service/round      sums over all workers
+//	service/exchange   requests to the user's own code
+//
+// The first three move their bytes through package pipeline, which spreads the arithmetic over the
+// event loops of package loop. The first two keep them in package storage. The server's own state
+// belongs to the first loop, which is the fabric's driver, so it needs no lock.
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"sync"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
-	"github.com/pinion-ps/pinion/kv/internal/checkpoint"
+	"github.com/pinion-ps/pinion/kv/internal/control"
+	"github.com/pinion-ps/pinion/kv/internal/loop"
+	"github.com/pinion-ps/pinion/kv/internal/membership"
+	"github.com/pinion-ps/pinion/kv/internal/pipeline"
+	"github.com/pinion-ps/pinion/kv/internal/process"
+	"github.com/pinion-ps/pinion/kv/internal/service"
+	"github.com/pinion-ps/pinion/kv/internal/service/exchange"
+	"github.com/pinion-ps/pinion/kv/internal/service/round"
+	"github.com/pinion-ps/pinion/kv/internal/service/store"
+	"github.com/pinion-ps/pinion/kv/internal/service/table"
+	"github.com/pinion-ps/pinion/kv/internal/session"
+	"github.com/pinion-ps/pinion/kv/internal/storage"
+	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
-	"github.com/pinion-ps/pinion/mempool"
 )
 
-// Config places a server in its job.
+// defaultKeep is how many checkpoints stay on disk, unless Config says otherwise.
+const defaultKeep = 2
+
+// Config is what a server honours. Package kv documents the fields.
 type Config struct {
-	Node          *fabric.Node
-	Pool          *mempool.Pool
-	Logger        *slog.Logger
-	Rank, Servers int
-	PeerTimeout   time.Duration
-	Pace          Pace
+	Threads  int
+	Pace     pipeline.Pace
+	Responds bool // it takes exchanges
 
-	// Disk is nil for a server that keeps no checkpoints. Lead takes one, and is called on a goroutine of its own.
-	Disk *checkpoint.Dir
-	Lead func(context.Context) (wire.Outcome, error)
-
-	// Tell is called by the driver when what the scheduler must know has changed.
-	Tell func(State)
+	Data               string
+	CheckpointInterval time.Duration
+	KeepCheckpoints    int
 }
 
-// State is that.
-type State struct {
-	Era          uint64
-	Origin       wire.Origin
-	Latest       wire.Checkpoint
-	Used, Sealed bool
-}
-
-// A Server is one rank of a job's servers.
+// A Server is safe for concurrent use.
 type Server struct {
-	Config
-	state    State
-	store    *store // nil while a checkpoint is being loaded
-	loaded   *store // on its way to the driver
-	clients  map[*client]struct{}
-	sessions map[string]*session // by identity
-	sets     map[uint64]*set
-	ended    uint64 // the last set that is broken and has no worker left here
-	endedBy  error
-	workers  int // the most seats that a set has had
-	engine
-	saving
-	counts
+	*process.Process
 
-	// life ends, and background is waited for, once the node is closed.
-	life       context.Context
-	end        context.CancelFunc
-	background sync.WaitGroup
+	// These are set once Join has succeeded. Exchanges is nil unless the server responds.
+	Member    *control.Member
+	Placement wire.Placement
+	Exchanges *exchange.Service
 
-	request wire.Request // the one being handled
-	header  []byte
+	cfg     Config
+	disk    *checkpoint.Dir
+	serving chan struct{} // closed once all servers hold the same store
+
+	// The rest belongs to the first loop, once the server has its rank.
+	host       *service.Host
+	handlers   [wire.Ops]service.Handler
+	watchers   []service.Watcher
+	cancellers []service.Canceller
+	rounds     *round.Service
+
+	conns    map[*conn]struct{}
+	sessions *session.Table[service.Conn]
+	expiry   process.Alarm
+	entered  map[int]wire.Epoch // the last generation of each rank
+	used     bool
+	leading  int          // checkpoints that clients have asked for
+	request  wire.Request // the one being handled
 }
 
-// New returns a server that takes no client until [Server.Obey] has given it a store.
-func New(cfg Config, state State) *Server {
-	s := &Server{Config: cfg, state: state, sets: map[uint64]*set{}, clients: map[*client]struct{}{}, sessions: map[string]*session{}, workers: 1}
-	s.life, s.end = context.WithCancel(context.Background())
-	s.initEngine()
-	return s
+// New returns a server that has yet to join. The caller closes it.
+func New(p *process.Process, cfg Config) *Server {
+	return &Server{Process: p, cfg: cfg, serving: make(chan struct{}), conns: map[*conn]struct{}{}, entered: map[int]wire.Epoch{}}
 }
 
-// Free gives the stored tensors back to the pool. The node is closed.
-func (s *Server) Free() {
-	s.watch.Stop()
-	s.end()
-	s.background.Wait()
-	s.endSnapshot()
-	if s.store.free(); s.loaded != s.store {
-		s.loaded.free()
-	}
-}
-
-// onDriver calls f there and waits for it. It reports false if the node was closed first.
-func (s *Server) onDriver(f func()) bool {
-	done := make(chan struct{})
-	s.Node.Run(func() { f(); close(done) })
-	select {
-	case <-done:
-		return true
-	case <-s.life.Done():
-		select {
-		case <-done:
-			return true
-		default:
-			return false
-		}
-	}
-}
-
-// after has the driver call f then.
-func (s *Server) after(d time.Duration, f func()) { time.AfterFunc(d, func() { s.Node.Run(f) }) }
-
-// NewClient returns the handler for one connection. Any goroutine may call it.
-func (s *Server) NewClient(hello wire.Hello) fabric.Handler { return &client{server: s, hello: hello} }
-
-// A client is a worker, a visitor, or a server that leads a checkpoint.
-type client struct {
-	server   *Server
-	hello    wire.Hello
-	peer     *fabric.Peer
-	session  *session   // nil until it has opened, and only then may it use the store
-	requests []*request // by ID
-	lane     lane       // for its pushes and pulls
-	retired  bool
-
-	set  *set
-	seat int
-
-	provider string
-	traffic  *wire.Traffic // of that
-	marking
-}
-
-// A request is a push, a pull or a round that has not been answered.
-type request struct {
-	client    *client
-	id        uint32
-	task      *task
-	src, dst  fabric.Window
-	inlineIn  bool
-	inlineOut bool
-	payload   []byte      // the source if it came inline, or the ids of rows
-	buffer    core.Buffer // that has the payload, unless the pool is full
-	receipt   *receipt    // of a write
-
-	began          time.Duration
-	received, sent int64
-}
-
-func (c *client) Message(p *fabric.Peer, d *fabric.Delivery) {
-	if c.retired {
-		return
-	}
-	if c.peer == nil {
-		c.peer, c.server.clients[c] = p, struct{}{}
-	}
-	if err := c.handle(d); err != nil {
-		p.Abort(err)
-	}
-}
-
-// handle returns an error for a breach of the protocol.
-func (c *client) handle(d *fabric.Delivery) error {
-	s, r := c.server, &c.server.request
-	switch err := r.Parse(d.Header); {
-	case err != nil:
+// Join returns when all of the job's servers hold the same store. size is for a server that becomes the scheduler in etcd.
+// listen is called once the way to the scheduler is known, and returns the address for clients; see [wire.ServerState].
+func (s *Server) Join(ctx context.Context, job control.Config, size wire.Size, listen func(control.Transport) (string, error)) error {
+	state, err := s.openDisk()
+	if err != nil {
 		return err
-	case !r.Op.Moves() && len(d.Windows) > 0:
-		return wire.Malformed("request")
-	case r.Op == wire.Open:
-		return c.open(r.ID)
-	case r.Op == wire.Report:
-		c.reply(r.ID, wire.JSON(s.report()), nil)
-	case r.Op == wire.Manage:
-		return c.manage(r.ID, d.Payload)
-	case c.session == nil:
-		return wire.Malformed("request")
-	case (s.armed != 0 || len(c.held) > 0) && c.hold(r, d):
-	case r.Op <= wire.Round:
-		return c.announce(r, d)
-	case r.Op.Exchanges():
-		release(d.Windows)
-		c.reply(r.ID, nil, core.Errorf(core.ErrRefused, "server %d stores and sums, and runs no code that could answer an exchange", s.Rank).
-			Fix("start it from your own program, with kv.StartResponder or pinion.Responder"))
-	case r.Op == wire.Cancel:
-		return c.cancel(r.ID, d.Payload)
-	case r.Op == wire.Enter:
-		return c.enter(d.Payload)
-	case r.Op == wire.Mark:
-		c.mark(r)
-	case r.Op == wire.Missing:
-		c.reply(r.ID, c.missing(r), nil)
-	case r.Op == wire.Delete:
-		return c.delete(r)
-	default:
-		payload, failure := s.lookUp(r)
-		c.reply(r.ID, payload, failure)
+	}
+	m, deadline := control.NewMember(s.Process, job, state), time.Now().Add(job.JoinTimeout)
+	s.Member = m
+	if err = m.Dial(ctx, deadline, &size); err != nil {
+		return err
+	}
+	addr, err := listen(m.Transport)
+	if err != nil {
+		return err
+	}
+	m.Start(addr)
+	if err = m.Join(ctx, deadline, func(m *membership.Member) bool { return m.Placement != nil }); err != nil {
+		return err
+	}
+	if err = s.claim(ctx, *m.View().Placement); err != nil {
+		return err
+	}
+	if err = s.awaitOthers(ctx); err != nil {
+		return err
+	}
+	s.Placement = *m.View().Placement
+	if s.Exchanges != nil {
+		s.Exchanges.SetWorkers(s.Placement.Size.Workers)
+	}
+	close(s.serving)
+	if s.disk != nil && s.host.Rank == 0 && s.cfg.CheckpointInterval > 0 {
+		s.Spawn(s.saveRegularly)
 	}
 	return nil
 }
 
-func release(windows []fabric.Window) {
-	for _, w := range windows {
-		w.Release()
-	}
-}
-
-// free reports whether a request may have this ID.
-func (c *client) free(id uint32) bool {
-	for int(id) >= len(c.requests) {
-		c.requests = append(c.requests, nil)
-	}
-	return c.requests[id] == nil
-}
-
-// keep puts a request in its slot.
-func (c *client) keep(q *request, r *wire.Request) *request {
-	s := c.server
-	kept := s.requests.get()
-	*kept, c.requests[q.id] = *q, kept
-	if kept.began = clock(); r.Op.Writes() {
-		kept.receipt = c.session.receipt(r)
-		s.writes++
-	}
-	return kept
-}
-
-// announce takes a push, a pull or a round. An error is a breach of the protocol.
-func (c *client) announce(r *wire.Request, d *fabric.Delivery) error {
-	s := c.server
-	layout := wire.NewLayout(r.Key, r.Size, s.Servers)
-	if r.Rows() {
-		layout = wire.Layout{Size: r.Size, Part: wire.MaxPart, Servers: 1}
-	}
-	q := request{client: c, id: r.ID, inlineIn: r.Flags&wire.FlagInlineIn != 0, inlineOut: r.Flags&wire.FlagInlineOut != 0}
-	windows, ok := d.Windows, c.free(r.ID) && (r.Op != wire.Round || c.hello.From == wire.Worker)
-	take := func(writable bool) (w fabric.Window) {
-		if len(windows) > 0 {
-			w, windows = windows[0], windows[1:]
-		}
-		ok = ok && r.Length > 0 && int64(w.Len()) == r.Length && w.Writable() == writable
-		return w
-	}
-	givenUp := r.Flags&wire.FlagGivenUp != 0
-	lends := !givenUp && (!r.Rows() || r.Size > 0)
-	if r.Op.Gives() && !q.inlineIn && lends {
-		q.src = take(false)
-	}
-	if r.Op.Takes() && !q.inlineOut && lends {
-		q.dst = take(true)
-	}
-	if q.inlineIn || q.inlineOut {
-		ok = ok && r.Length == r.Size && r.Size <= wire.MaxInline && layout.Home == s.Rank && !r.Rows()
-	}
-	if !ok || len(windows) > 0 || q.inlineIn && int64(len(d.Payload)) != r.Length || r.Rows() && int64(len(d.Payload)) != 8*r.Shape[0] {
-		return wire.Malformed("request")
-	}
-
-	var failure error
-	if givenUp {
-		failure = core.Errorf(wire.ErrAbandoned, "worker %d gave up the round while it waited for its GPU", c.hello.Rank)
-	} else if q.inlineIn || r.Rows() {
-		q.buffer, _ = s.Pool.Alloc(len(d.Payload)) // A full server goes on serving, from Go's memory.
-		q.payload = q.buffer.Bytes()[:0]
-		q.payload = append(q.payload, d.Payload...)
-	}
-	kept := c.keep(&q, r)
-	s.count(kept, r, layout)
+func (s *Server) openDisk() (state wire.MemberState, err error) {
+	state.Server = wire.ServerState{Responds: s.cfg.Responds, Durable: s.cfg.Data != ""}
 	switch {
-	case r.Op == wire.Round:
-		s.joinRound(kept, r, layout, failure)
-	case failure != nil || kept.receipt.finished():
-		s.answer(kept, nil, failure)
-	default:
-		s.access(kept, r, layout)
+	case s.cfg.Data == "":
+		return state, nil
+	case s.cfg.KeepCheckpoints < 0:
+		return state, core.Errorf(core.ErrInvalid, "a server cannot keep %d checkpoints", s.cfg.KeepCheckpoints)
 	}
-	return nil
+	if s.disk, err = checkpoint.Open(s.cfg.Data, cmp.Or(s.cfg.KeepCheckpoints, defaultKeep)); err == nil {
+		state.Server.Latest, state.Stored, err = s.disk.Latest(s.Logger)
+	}
+	return state, err
 }
 
-// cancel finds nothing if it crossed the answer.
-func (c *client) cancel(id uint32, why []byte) error {
-	if len(why) == 0 {
-		return wire.Malformed("cancellation")
-	}
-	if int(id) < len(c.requests) && c.requests[id] != nil {
-		c.server.abandon(c.requests[id].task, wire.ParseCause(why))
-	} else {
-		c.refuseHeld(func(h *heldRequest) bool { return h.id == id }, wire.ParseCause(why))
-	}
-	return nil
-}
-
-func (c *client) Down(_ *fabric.Peer, err error) {
-	if errors.Is(err, core.ErrPeerLost) && !c.retired {
-		c.server.Logger.Warn("a client was lost", "cause", err)
-	}
-	c.retire(err)
-}
-
-// retire ends all that a client has under way.
-func (c *client) retire(why error) {
-	s := c.server
-	if c.retired {
-		return
-	}
-	c.retired, c.held = true, nil
-	delete(s.clients, c)
-	c.detach(why)
-	c.leave(why)
-	for _, q := range c.requests {
-		if q != nil {
-			s.finish(q.task, why)
+// claim takes the rank's files, builds the services, and tells the scheduler what the files say, which it needs for its assignment.
+func (s *Server) claim(ctx context.Context, at wire.Placement) error {
+	rank, servers := at.GroupRank(), at.Size.Servers
+	if s.disk != nil {
+		if err := s.disk.Claim(ctx, rank, servers); err != nil {
+			return err
 		}
 	}
-	s.forgetLead(c)
-	s.checkCut()
-}
-
-func (c *client) reply(id uint32, payload []byte, err error) {
-	var code wire.Code
+	stored, err := storage.New(storage.Config{
+		Host: storageHost{s}, Life: s.Life, Pool: s.Pool, Logger: s.Logger, Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Disk: s.disk,
+	})
 	if err != nil {
-		f := wire.Fail(err)
-		code, payload = f.Code, []byte(f.Text)
+		return err
 	}
-	s := c.server
-	s.header = wire.AppendReply(s.header[:0], id, code)
-	_ = c.peer.Post(fabric.Message{Header: s.header, Payload: payload}) // If it has gone, Down follows.
+	s.Node.Expect(at.Size.Workers)
+	loops := loop.New(s.cfg.Threads, s.Node.Run)
+	s.host = &service.Host{
+		Rank: rank, Servers: servers, Pool: s.Pool, Loops: loops, Storage: stored,
+		Pipeline: pipeline.New(rank, s.cfg.Pace, s.Pool, loops, s.Node.Run), Traffic: map[string]*wire.Traffic{},
+	}
+	// A client redials for one peer timeout, and may take as long again to notice that it has to.
+	s.sessions = session.NewTable[service.Conn](s.Node.Identity(), 2*s.PeerTimeout)
+	s.expiry.Ring = func() { s.Node.Run(s.expireSessions) }
+	s.rounds = round.New(s.host)
+	var exchanges service.Service = exchange.Refuser{}
+	if s.cfg.Responds {
+		s.Exchanges = exchange.New(s.Process)
+		exchanges = s.Exchanges
+	}
+	s.add(new(store.Service), new(table.Service), s.rounds, exchanges)
+	s.Member.OnUpdate(func(u wire.Update) { s.Node.Run(func() { s.update(u) }) })
+	s.Node.Run(s.report)
+	return nil
 }
 
-// answer ends a request. Its grants end before the reply arrives.
-func (s *Server) answer(q *request, result []byte, err error) {
-	q.src.Release()
-	q.dst.Release()
-	q.client.reply(q.id, result, err)
-	_ = q.buffer.Free()
-	if s.timed(q, err); q.receipt != nil {
-		q.receipt.done = err == nil
-		s.wrote()
+func (s *Server) add(services ...service.Service) {
+	for _, each := range services {
+		for op, handler := range each.Handlers() {
+			s.handlers[op] = handler
+		}
+		if w, ok := each.(service.Watcher); ok {
+			s.watchers = append(s.watchers, w)
+		}
+		if c, ok := each.(service.Canceller); ok {
+			s.cancellers = append(s.cancellers, c)
+		}
 	}
-	q.client.requests[q.id] = nil
-	*q = request{}
-	s.requests.put(q)
 }
 
-func (s *Server) alloc(key string, n int64) (core.Buffer, error) {
-	b, err := s.Pool.Alloc(int(n))
-	if err != nil {
-		return b, s.noRoom(key, err)
+// awaitOthers does not count the loading of this server's own checkpoint against the join timeout.
+func (s *Server) awaitOthers(ctx context.Context) error {
+	m := s.Member
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.Health, cancel)()
+	err := m.Join(ctx, time.Now().Add(m.JoinTimeout), func(m *membership.Member) bool { return m.Assignment != nil })
+	if err == nil {
+		err = m.Until(ctx, func(m *membership.Member) bool { return m.State.Server.Assigned != 0 })
 	}
-	return b, nil
+	if err == nil {
+		err = m.Join(ctx, time.Now().Add(m.JoinTimeout), func(m *membership.Member) bool {
+			return m.Servers != nil && (!s.cfg.Responds || m.Placement.Size.Workers > 0)
+		})
+	}
+	return cmp.Or(context.Cause(s.Health), err)
 }
 
-func (s *Server) noRoom(key string, err error) error {
-	return fmt.Errorf("server %d has no room for key %s: %w", s.Rank, wire.Quote(key), err)
+// update takes one from the scheduler.
+func (s *Server) update(u wire.Update) {
+	if u.Refusal != nil {
+		s.Fail(u.Refusal.Err())
+	}
+	if u.Assignment != nil {
+		s.host.Storage.Assign(*u.Assignment, s.Fail)
+	}
+	// A worker that has entered here leaves through its own connection, after its last request.
+	if d := u.Departure; d != nil && s.entered[d.Rank] < d.Generation {
+		if s.Exchanges != nil {
+			s.Exchanges.SetWorkers(s.Member.View().Placement.Size.Workers) // Join may not have got that far.
+		}
+		for _, w := range s.watchers {
+			w.Left(nil, d.Generation, d.Rank, d.Why.Err())
+		}
+	}
+}
+
+// report tells the scheduler the server's state.
+func (s *Server) report() {
+	stored := s.host.Storage.State
+	s.Member.Apply(func(m *membership.Member) membership.MemberActions {
+		state := m.State.Server
+		state.Claimed, state.Used, state.Assigned, state.Latest, state.Sealed = true, s.used, stored.Assigned, stored.Latest, stored.Sealed
+		return m.Serve(state, stored.Origin)
+	})
+}
+
+// Serving reports whether Join has succeeded.
+func (s *Server) Serving() bool {
+	select {
+	case <-s.serving:
+		return true
+	default:
+		return false
+	}
+}
+
+// Accept decides on a caller, once the server serves.
+func (s *Server) Accept(hello wire.Hello) (fabric.Welcome, error) {
+	select {
+	case <-s.serving:
+	case <-s.Life.Done():
+		return fabric.Welcome{}, errors.New("the server is shutting down")
+	}
+	name := "a client"
+	switch {
+	case hello.Server != s.Node.Identity():
+		return fabric.Welcome{}, fmt.Errorf("this is server %d, and not the process that the scheduler named: it has restarted, or --advertise is wrong", s.host.Rank)
+	case hello.From != wire.Worker:
+	case hello.Rank < 0 || hello.Rank >= wire.MaxWorkers || s.cfg.Responds && hello.Rank >= s.Placement.Size.Workers:
+		return fabric.Welcome{}, fmt.Errorf("the job has no worker %d", hello.Rank)
+	default:
+		name = fmt.Sprint("worker ", hello.Rank)
+	}
+	return fabric.Welcome{Handler: &conn{server: s, Conn: service.Conn{Host: s.host, Hello: hello}}, Name: name}, nil
+}
+
+// Close stops the process, and frees what the server stored. The caller then closes the pool.
+func (s *Server) Close() error {
+	if s.host != nil {
+		s.Call(s.host.Loops.Close) // The other loops let go of the clients' memory before the node does.
+	}
+	err := s.Stop()
+	if s.Member != nil {
+		s.Member.Close()
+	}
+	if s.host != nil {
+		s.expiry.Set(time.Time{})
+		s.host.Pipeline.Close()
+		s.host.Storage.Free()
+	}
+	if s.disk != nil {
+		err = errors.Join(err, s.disk.Close())
+	}
+	if s.Exchanges != nil {
+		err = errors.Join(err, s.Exchanges.Close())
+	}
+	return err
 }

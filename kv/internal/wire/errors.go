@@ -17,15 +17,20 @@ var (
 	ErrJoinTimeout = errors.New("the job did not come together in time")
 	ErrCheckpoint  = errors.New("a checkpoint could not be written or read")
 	ErrRegrouping  = errors.New("the workers are regrouping")
+	ErrPartial     = errors.New("the push was cut short: each of its parts was applied whole or not at all")
 )
+
+// ErrClosed is the error of calls on a service that has been closed.
+var ErrClosed = core.Errorf(core.ErrClosed, "the service is closed")
 
 // A Code is a kind of failure on the wire. Zero is success.
 type Code uint8
 
-// kinds gives the meaning of each code. Entries are only ever appended.
+// kinds gives the meaning of each code.
 var kinds = []error{
 	1: core.ErrRefused, ErrMismatch, ErrUnknownKey, ErrIncomplete, ErrAbandoned, ErrJoinTimeout,
 	core.ErrPoolLimit, core.ErrPeerLost, core.ErrPeerLeft, core.ErrInvalid, core.ErrLimit, core.ErrGPU, ErrCheckpoint, ErrRegrouping,
+	core.ErrVersion,
 }
 
 // maxErrorText limits the text of a failure.
@@ -73,6 +78,15 @@ func Quote[K string | []byte](key K) string {
 		return fmt.Sprintf("%q...", string(key[:most]))
 	}
 	return fmt.Sprintf("%q", string(key))
+}
+
+// Some lists the first few names, and says how many more there are.
+func Some(names []string) string {
+	const most = 16
+	if len(names) > most {
+		return fmt.Sprint(strings.Join(names[:most], ", "), ", and ", len(names)-most, " more")
+	}
+	return strings.Join(names, ", ")
 }
 
 // UnknownKey is the error for a key that is not stored.

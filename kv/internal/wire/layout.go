@@ -34,7 +34,7 @@ type Layout struct {
 	Home, Servers int
 }
 
-// Home is the server that holds a key's first part.
+// Home is the server that holds a key's first part. Stored checkpoints rely on it, as on all of this file.
 func Home[K string | []byte](key K, servers int) int {
 	// FNV-1a, then a multiplication that carries the last bytes into the high bits.
 	hash := uint64(14695981039346656037)

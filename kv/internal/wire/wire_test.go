@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
@@ -47,8 +48,19 @@ func TestFailuresKeepTheirKindAndRemedy(t *testing.T) {
 	require.ErrorIs(t, (&Failure{Code: 200}).Err(), core.ErrRefused)
 }
 
+func TestAnotherVersionIsRefusedWithBoth(t *testing.T) {
+	for text, version := range map[string]int{`{"id":"a","role":"worker"}`: 1, `{"version":9,"role":[]}`: 9} {
+		_, errState := ParseMemberState([]byte(text))
+		_, errUpdate := ParseUpdate([]byte(text))
+		for _, err := range []error{errState, errUpdate} {
+			require.ErrorIs(t, Fail(err).Err(), core.ErrVersion)
+			require.ErrorContains(t, err, fmt.Sprintf("versions %d and %d", version, fabric.ProtocolVersion))
+		}
+	}
+}
+
 func FuzzRequest(f *testing.F) {
-	for op := Push; op < ops; op++ {
+	for op := Push; op < Ops; op++ {
 		r := Request{Op: op, Flags: FlagMean, ID: 7, Seq: 3, Offset: 1 << 20, Length: 1 << 20, Spec: Spec{dtype.Float32, []int64{1024, 1024}}}
 		f.Add(r.Append(nil, "key"))
 	}
@@ -58,9 +70,8 @@ func FuzzRequest(f *testing.F) {
 			require.ErrorIs(t, err, core.ErrProtocol)
 			return
 		}
-		again := r.Append(nil, string(r.Key))
-		require.Equal(t, b[:len(again)], again)
-		if r.Op <= Round {
+		require.Equal(t, b, r.Append(nil, string(r.Key)))
+		if r.Op.Moves() {
 			require.True(t, r.Offset >= 0 && r.Length >= 0 && r.Length <= r.Size-r.Offset)
 		}
 	})
@@ -68,10 +79,10 @@ func FuzzRequest(f *testing.F) {
 
 func FuzzReply(f *testing.F) {
 	f.Add(AppendReply(nil, 9, 2))
-	f.Add((&Times{1, 2, 3, 4}).Append(append(AppendReply(nil, 9, 0), laterField...)))
+	f.Add((&Times{1, 2, 3, 4}).Append(AppendReply(nil, 9, 0)))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if times, ok := ParseTimes(b); ok {
-			require.Contains(t, string(b[replyHead:]), string(times.Append(nil)[2:]))
+			require.Equal(t, b[replyHead:], times.Append(nil))
 		}
 		id, code, err := ParseReply(b)
 		if err != nil {
@@ -94,29 +105,30 @@ func FuzzEntries(f *testing.F) {
 		for _, e := range entries {
 			again = e.Append(again)
 		}
-		require.LessOrEqual(t, len(again), len(b))
-		same, err := ParseEntries(again)
-		require.NoError(t, err)
-		require.Equal(t, entries, same)
+		require.Equal(t, string(b), string(again))
 	})
 }
 
 func FuzzControl(f *testing.F) {
-	f.Add(JSON(Standing{ID: "a", Role: Worker, Rank: new(2), Size: &Size{Workers: 3, Servers: 1, Groups: 1}}))
-	f.Add(JSON(News{Seat: &Seat{Size: Size{Servers: 1, Groups: 1}}, Servers: &Servers{List: []RosterServer{{Addr: ":1"}}}}))
-	f.Add(JSON(News{Left: &Left{Why: Fail(core.ErrPeerLost)}, Passed: &Passed{Scope: Scopes}}))
+	f.Add(MemberState{ID: "a", Role: Worker, Rank: new(2), Size: &Size{Workers: 3, Servers: 1, Groups: 1}}.Encode())
+	f.Add(Update{Placement: &Placement{Size: Size{Servers: 1, Groups: 1}}, Servers: &Servers{List: []ServerAddr{{Addr: ":1"}}}}.Encode())
+	f.Add(Update{Departure: &Departure{Why: Fail(core.ErrPeerLost)}, Barrier: &BarrierEnd{Scope: Scopes}}.Encode())
+	f.Add(JSON(Membership{Generation: 1, Index: 1, Size: 2}))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if s, err := ParseStanding(b); err != nil {
-			require.True(t, errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), err)
-		} else {
-			require.True(t, s.Size == nil || s.Size.Groups > 0 && (s.Rank != nil || s.Role == Visitor))
+		if m, err := ParseMembership(b); err == nil {
+			require.True(t, m.Index >= 0 && m.Index < m.Size && m.Generation != 0)
 		}
-		if n, err := ParseNews(b); err != nil {
+		if s, err := ParseMemberState(b); err != nil {
 			require.True(t, errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), err)
 		} else {
-			require.True(t, n.Seat == nil || n.Seat.Size.Groups > 0)
+			require.True(t, s.Size == nil || s.Size.Groups > 0 && (s.Rank != nil || s.Role == Client))
+		}
+		if n, err := ParseUpdate(b); err != nil {
+			require.True(t, errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), err)
+		} else {
+			require.True(t, n.Placement == nil || n.Placement.Size.Groups > 0)
 			require.True(t, n.Servers == nil || len(n.Servers.List) > 0)
-			require.True(t, n.Left == nil || n.Left.Why.Err() != nil)
+			require.True(t, n.Departure == nil || n.Departure.Why.Err() != nil)
 		}
 	})
 }

@@ -1,0 +1,90 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/control"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// An Admin is a client of one server, for reports and checkpoints. It pins nothing,
+// opens no session and does not reconnect. It is safe for concurrent use.
+type Admin struct{ server *connection }
+
+// DialAdmin connects to a server of the member's job. The caller closes the result.
+func DialAdmin(ctx context.Context, m *control.Member, rank int, at wire.ServerAddr) (Admin, error) {
+	c := &Client{Process: m.Process}
+	s := c.addServer(rank)
+	a := &attempt{server: s, opened: new(wire.Opened)}
+	hello := wire.Hello{To: wire.Server, From: wire.Client, Server: at.ID}
+	peer, err := m.Node.Dial(ctx, m.ServerAddr(at.Addr), fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
+	if err != nil {
+		return Admin{}, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if a.err != nil {
+		return Admin{}, a.err
+	}
+	s.connected(a, peer)
+	return Admin{s}, nil
+}
+
+// Close does nothing to the zero Admin.
+func (a Admin) Close() {
+	if a.server != nil {
+		a.server.peer.Leave()
+	}
+}
+
+func (a Admin) ask(ctx context.Context, op wire.Op, payload []byte, answer any) error {
+	answers, err := a.server.client.lookUp(ctx, op, question{server: a.server, payload: payload})
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(answers[0], answer)
+}
+
+// Order has the server take a step of a checkpoint.
+func (a Admin) Order(ctx context.Context, order wire.Order) (o wire.Outcome, err error) {
+	err = a.ask(ctx, wire.Checkpoint, wire.JSON(order), &o)
+	return o, err
+}
+
+// Checkpoint has server 0 take all servers through a checkpoint.
+func (c *Client) Checkpoint(ctx context.Context) (wire.Outcome, error) {
+	admin, err := DialAdmin(ctx, c.Member, 0, c.Member.View().Servers.List[0])
+	if err != nil {
+		return wire.Outcome{}, err
+	}
+	defer admin.Close()
+	return admin.Order(ctx, wire.Order{Step: wire.StepTake})
+}
+
+// Reports asks each server of a roster that has joined for its report, and returns that or an error for each rank.
+func Reports(ctx context.Context, m *control.Member, roster *wire.Roster) ([]wire.ServerReport, []error) {
+	reports, errs := make([]wire.ServerReport, len(roster.Servers)), make([]error, len(roster.Servers))
+	var asking errgroup.Group
+	asking.SetLimit(parallelDials)
+	for rank, at := range roster.Servers {
+		if at.ID == "" {
+			continue
+		}
+		asking.Go(func() error {
+			admin, err := DialAdmin(ctx, m, rank/max(roster.Groups, 1), at)
+			if err == nil {
+				err = admin.ask(ctx, wire.Report, nil, &reports[rank])
+			}
+			admin.Close()
+			errs[rank] = err
+			return nil
+		})
+	}
+	_ = asking.Wait() // None of them fails.
+	return reports, errs
+}

@@ -1,0 +1,312 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/tensor"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A call is the requests that one method makes, and the one way in which a client waits for servers.
+type call struct {
+	client *Client
+	use    uint64 // see [async.Operation]
+	signal fabric.Signal
+
+	// These keep their storage from one use to the next.
+	requests []*request      // those of one tensor, or of one exchange, are neighbours
+	located  []tensor.Tensor // copies of the caller's tensors, which say on which GPU they lie
+	batch    batch
+
+	callState
+}
+
+type callState struct {
+	op      wire.Op // Send for an exchange
+	tensors int
+	pending int            // open requests, and one more until the call is sealed
+	fenced  *tensor.Fenced // while it waits for its GPU
+	loose   bool
+	traces  []Trace
+
+	err         error
+	refused     bool // err is a server's answer
+	quarantined bool
+}
+
+// newCall returns a call, which the caller gives its requests, seals, finishes and recycles.
+func (c *Client) newCall(op wire.Op, tensors int) (*call, error) {
+	if c.inFlight+tensors > wire.MaxRequests {
+		return nil, core.Errorf(core.ErrLimit, "a call of %d tensors, with %d already in flight, is over the limit of %d", tensors, c.inFlight, wire.MaxRequests).
+			Fix("split the call, and wait for earlier ones")
+	}
+	c.inFlight += tensors
+	k := c.calls.Get()
+	k.client, k.callState = c, callState{op: op, tensors: tensors, pending: 1}
+	return k, nil
+}
+
+// admit is newCall for a user's call, which first fails with whatever the user has yet to be told.
+func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
+	switch rollback := c.rollback; {
+	case op.Collective():
+		if c.generation.broken != nil {
+			return nil, c.generation.broken
+		}
+	case rollback != nil:
+		c.rollback = nil
+		return nil, rollback
+	case c.away > 0 && op.Writes():
+		// The other servers would apply their parts of the write, and the next checkpoint would hold half of it.
+		for _, s := range c.servers {
+			if s.session.Durable() && s.session.Err() != nil {
+				return nil, s.session.Err()
+			}
+		}
+	}
+	return c.newCall(op, tensors)
+}
+
+// newRequest adds a request. first is the index of the call's first request for the same tensor.
+func (k *call) newRequest(s *connection, key string, first int) *request {
+	r := k.client.requests.Get()
+	r.call, r.server, r.key, r.first = k, s, key, first
+	k.requests = append(k.requests, r)
+	return r
+}
+
+// flush sends what has been posted, and drops the mutex meanwhile. A connection that
+// has failed reports that through Down, and a context that has ended through Wait.
+func (c *Client) flush(ctx context.Context) {
+	for _, s := range c.servers {
+		if s.posted {
+			s.posted = false
+			peer := s.peer
+			c.mu.Unlock()
+			_ = peer.Flush(ctx)
+			c.mu.Lock()
+		}
+	}
+}
+
+// seal says that all of the call's requests have been posted, or have failed to be.
+func (k *call) seal() {
+	if k.err != nil && !k.refused {
+		k.cancel(k.err)
+	}
+	k.pending--
+}
+
+func (k *call) handle() async.Handle { return async.New(k, k.use) }
+
+// Wait implements [async.Operation], and takes the mutex.
+func (k *call) Wait(ctx context.Context, use uint64) error {
+	c := k.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if k.use != use {
+		return async.ErrWaitedFor
+	}
+	k.use++
+	if limit := c.roundTimeout; limit > 0 && k.op == wire.Round && k.pending > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("the round timeout of %v has passed: %w", limit, context.DeadlineExceeded))
+		defer cancel()
+	}
+	err := k.finish(ctx)
+	if k.batch.staged.Len() > 0 {
+		c.mu.Unlock()
+		k.batch.end(err == nil)
+		c.mu.Lock()
+	}
+	for i := range k.traces {
+		k.traces[i].Finished = wire.Clock()
+	}
+	k.recycle()
+	if k.op == wire.Send && c.inFlight > 0 {
+		c.Node.Prompt() // Other micro-batches go on while the caller computes.
+	}
+	return err
+}
+
+// Await implements [async.Operation], and takes the mutex.
+func (k *call) Await(ctx context.Context, use uint64) error {
+	k.client.mu.Lock()
+	defer k.client.mu.Unlock()
+	if k.use != use {
+		return nil
+	}
+	return k.poll(ctx)
+}
+
+// poll drives the links until no request is open, and drops the mutex meanwhile.
+func (k *call) poll(ctx context.Context) (err error) {
+	c := k.client
+	for k.pending > 0 {
+		if err != nil {
+			return err
+		}
+		c.mu.Unlock()
+		err = c.Node.Wait(ctx, &k.signal)
+		c.mu.Lock()
+	}
+	return nil
+}
+
+// finish is poll that cancels the call if ctx ends, and returns the call's outcome.
+func (k *call) finish(ctx context.Context) error {
+	if err := k.poll(ctx); err != nil {
+		err = k.interrupted(err)
+		if k.pending > 0 { // It may have finished while interrupted asked a server.
+			k.cancel(err)
+		}
+	}
+	err := k.err
+	if err == nil && !k.quarantined {
+		return nil
+	}
+	if back, ok := errors.AsType[*RollbackError](err); ok {
+		if k.client.rollback == error(back) { //nolint:errorlint // It asks whether this is the latest.
+			k.client.rollback = nil
+		}
+	} else if err != nil && k.op.Pushes() && len(k.requests) > 0 && (len(k.requests) > 1 || !k.refused) {
+		err = errors.Join(err, wire.ErrPartial)
+	}
+	if k.quarantined {
+		err = errors.Join(err, core.ErrQuarantined)
+	}
+	return err
+}
+
+// interrupted says what the call was waiting for when its context ended.
+func (k *call) interrupted(why error) error {
+	if k.fenced != nil {
+		return fmt.Errorf("waiting for a GPU stream: %w", why)
+	}
+	for _, r := range k.requests {
+		if !r.open || !k.op.Moves() {
+			continue
+		}
+		if k.op == wire.Round && errors.Is(why, context.DeadlineExceeded) {
+			if missing := k.client.missingWorkers(r); missing != "" {
+				return fmt.Errorf("waiting on key %s for %s: %w", wire.Quote(r.key), missing, why)
+			}
+		}
+		return fmt.Errorf("waiting for %v on key %s: %w", r.server.peer, wire.Quote(r.key), why)
+	}
+	return why
+}
+
+func (k *call) recycle() {
+	c := k.client
+	for _, r := range k.requests {
+		r.src.Memory, r.dst.Memory, r.result, r.payload = nil, nil, nil, nil
+		c.requests.Put(r)
+	}
+	clear(k.located)
+	k.requests, k.located, k.traces = k.requests[:0], k.located[:0], nil
+	c.inFlight -= k.tensors
+	c.calls.Put(k)
+}
+
+// cancel fails the call for a cause on this side, and gives up all that is left of it.
+func (k *call) cancel(err error) {
+	k.err = cmp.Or(k.err, err)
+	if k.fenced != nil {
+		k.fenced.Drop()
+		k.fenced = nil
+		k.pending--
+	}
+	if k.op.Collective() {
+		what, kind := "round", wire.ErrAbandoned
+		if k.op == wire.Send {
+			what = "exchange"
+		}
+		if errors.Is(err, core.ErrPeerLost) {
+			kind = core.ErrPeerLost
+		}
+		err = core.Errorf(kind, "worker %d gave up the %s: %s", k.client.Placement.GroupRank(), what, err.Error())
+	}
+	k.giveUp(k.requests, wire.Fail(err))
+}
+
+// cancelCalls fails the call of each request.
+func cancelCalls(requests []*request, why error) {
+	for _, r := range requests {
+		if r.open {
+			r.call.cancel(why)
+		}
+	}
+}
+
+// refuse fails the call with a server's answer, and gives up the other requests for the same tensor.
+func (k *call) refuse(r *request, f *wire.Failure) {
+	if k.err == nil {
+		k.err, k.refused = f.Err(), true
+	}
+	delete(k.client.stored, r.key) // It may have been deleted.
+	end := r.first
+	for end < len(k.requests) && k.requests[end].first == r.first {
+		end++
+	}
+	k.giveUp(k.requests[r.first:end], f)
+}
+
+// giveUp tells the servers why, which they pass on to the other workers of a round.
+func (k *call) giveUp(requests []*request, f *wire.Failure) {
+	why := f.AppendCause(nil)
+	for _, r := range requests {
+		if r.open {
+			r.server.cancel(r, why)
+			k.close(r)
+		}
+	}
+}
+
+// close takes a request's memory back from the server, and counts the request as finished.
+func (k *call) close(r *request) {
+	r.open = false
+	if r.src.Memory != nil {
+		k.quarantined = r.src.Revoke() || k.quarantined
+	}
+	if r.dst.Memory != nil {
+		k.quarantined = r.dst.Revoke() || k.quarantined
+	}
+	k.pending--
+	if k.pending == 0 {
+		k.signal.Fire()
+	}
+}
+
+// A question is a request that moves no tensor.
+type question struct {
+	server  *connection
+	key     string
+	header  wire.Request
+	payload []byte
+}
+
+// ask sends questions of one op as one call, and returns their answers. It drops the mutex while it waits.
+func (k *call) ask(ctx context.Context, questions ...question) (answers [][]byte, err error) {
+	defer k.recycle()
+	for i, q := range questions {
+		r := k.newRequest(q.server, q.key, i)
+		r.payload, q.header.Op = q.payload, k.op
+		q.server.post(r, &q.header, 0)
+	}
+	k.client.flush(ctx)
+	k.seal()
+	if err = k.finish(ctx); err != nil {
+		return nil, err
+	}
+	for _, r := range k.requests {
+		answers = append(answers, r.result)
+	}
+	return answers, nil
+}

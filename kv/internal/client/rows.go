@@ -1,0 +1,173 @@
+package client
+
+import (
+	"context"
+	"fmt"
+	"math/bits"
+	"unsafe"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/container"
+	"github.com/pinion-ps/pinion/kv/internal/tensor"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A batch is the ids of one call on a table, each once, sorted by server. It keeps its storage when its call is reused.
+type batch struct {
+	ids    []uint64
+	places []uint32 // in ids, of each id that the caller gave
+	ends   []int    // of each server's ids
+
+	staged core.Buffer // a row for each of ids, unless those are the caller's own
+	out    []float32   // the caller's rows, to be filled from staged
+	width  int
+
+	// These are merge's scratch memory.
+	hashed []uint32
+	firsts []uint64
+	moved  []uint32
+	shape  [2]int64
+}
+
+func (b *batch) row(place uint32) []float32 {
+	return unsafe.Slice((*float32)(unsafe.Pointer(&b.staged.Bytes()[4*b.width*int(place)])), b.width)
+}
+
+// merge finds the ids that differ, and sorts them by server.
+func (b *batch) merge(ids []uint64, servers int) {
+	size := bits.Len(uint(2 * len(ids)))
+	b.hashed, b.firsts, b.places = container.Zeroed(b.hashed, 1<<size), b.firsts[:0], b.places[:0]
+	for _, id := range ids {
+		at := ((id ^ id>>29) * 0x9E3779B97F4A7C15) >> (64 - size)
+		for b.hashed[at] != 0 && b.firsts[b.hashed[at]-1] != id {
+			at = (at + 1) & (1<<size - 1)
+		}
+		if b.hashed[at] == 0 {
+			b.firsts = append(b.firsts, id)
+			b.hashed[at] = uint32(len(b.firsts))
+		}
+		b.places = append(b.places, b.hashed[at]-1)
+	}
+	b.ends, b.ids, b.moved = container.Zeroed(b.ends, servers), container.Zeroed(b.ids, len(b.firsts)), b.moved[:0]
+	for _, id := range b.firsts {
+		home := wire.RowHome(id, servers)
+		b.moved = append(b.moved, uint32(home))
+		b.ends[home]++
+	}
+	for home, start := 0, 0; home < servers; home++ {
+		b.ends[home], start = start, start+b.ends[home]
+	}
+	for i, home := range b.moved {
+		b.ids[b.ends[home]], b.moved[i] = b.firsts[i], uint32(b.ends[home])
+		b.ends[home]++
+	}
+	for i, first := range b.places {
+		b.places[i] = b.moved[first]
+	}
+}
+
+// stage gathers the rows of a push.
+func (b *batch) stage(rows []float32, set bool) {
+	seen := container.Zeroed(b.hashed, len(b.ids))
+	for i, place := range b.places {
+		to, from := b.row(place), rows[i*b.width:][:b.width]
+		if set || seen[place] == 0 {
+			seen[place] = 1
+			copy(to, from)
+			continue
+		}
+		for j, value := range from {
+			to[j] += value
+		}
+	}
+}
+
+// end gives a pull's rows to the caller if it has succeeded.
+func (b *batch) end(succeeded bool) {
+	if succeeded && b.out != nil {
+		for i, place := range b.places {
+			copy(b.out[i*b.width:], b.row(place))
+		}
+	}
+	_ = b.staged.Free() // It is freed here alone.
+	b.staged, b.out = core.Buffer{}, nil
+}
+
+// fill returns the memory that the servers read or write.
+func (b *batch) fill(c *Client, header *wire.Request, ids []uint64, rows []float32, mapped bool) (_ []byte, err error) {
+	// A single server that has the caller's memory mapped copies a repeated row sooner than this side could find the repeats.
+	if header.Op == wire.PullRows && len(c.servers) == 1 && mapped {
+		b.ids, b.ends = append(b.ids[:0], ids...), append(b.ends[:0], len(ids))
+		return tensor.Bytes(rows), nil
+	}
+	b.merge(ids, len(c.servers))
+	if header.Op == wire.PullRows && len(c.servers) == 1 && len(b.ids) == len(ids) {
+		return tensor.Bytes(rows), nil
+	}
+	if b.staged, err = c.Pool.Alloc(4 * b.width * len(b.ids)); err != nil {
+		return nil, fmt.Errorf("gather %d rows: %w", len(b.ids), err)
+	}
+	b.out = nil
+	if header.Op == wire.PullRows {
+		b.out = rows
+	} else {
+		b.stage(rows, header.Flags.Has(wire.FlagSet))
+	}
+	return b.staged.Bytes(), nil
+}
+
+// StartRows starts a PushRows or a PullRows, of which header has the op, the flags, the rule and the initialiser.
+// Every server gets at least one request, so that all know the table and count its steps.
+func (c *Client) StartRows(ctx context.Context, header wire.Request, key string, width int, ids []uint64, rows []float32) (async.Handle, error) {
+	var pooled bool // the rows are
+	for _, mem := range [...][]byte{tensor.Bytes(ids), tensor.Bytes(rows)} {
+		gpu, inPool, err := tensor.Find(c.Pool, key, mem)
+		if err != nil {
+			return async.Handle{}, err
+		}
+		if gpu != nil {
+			return async.Handle{}, core.Errorf(core.ErrInvalid, "table %s: ids and rows must be in host memory", wire.Quote(key)).Fix("copy them from the GPU first")
+		}
+		pooled = inPool
+	}
+	if err := c.checkTable(ctx, key); err != nil {
+		return async.Handle{}, err
+	}
+	each := min(wire.MaxRows, wire.MaxPart/(4*width))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	k, err := c.admit(header.Op, len(ids)/each+1)
+	if err != nil {
+		return async.Handle{}, err
+	}
+	b, mapped := &k.batch, pooled && c.servers[0].peer.Provider() == "shm"
+	b.width = width
+	c.mu.Unlock()
+	mem, err := b.fill(c, &header, ids, rows, mapped)
+	c.mu.Lock()
+	if err != nil {
+		k.recycle()
+		return async.Handle{}, err
+	}
+	header.DType, header.Shape = dtype.Float32, b.shape[:]
+	from := 0
+	for rank, s := range c.servers {
+		for header.Flags |= wire.FlagFirst; from < b.ends[rank] || header.Flags.Has(wire.FlagFirst); header.Flags &^= wire.FlagFirst {
+			n := min(each, b.ends[rank]-from)
+			r, lent := k.newRequest(s, key, 0), mem[4*width*from:][:4*width*n]
+			r.payload = tensor.Bytes(b.ids[from:][:n])
+			if n > 0 && header.Op == wire.PullRows {
+				r.dst.Memory = lent
+			} else if n > 0 {
+				r.src.Memory = lent
+			}
+			b.shape, header.Length, from = [2]int64{int64(n), int64(width)}, int64(len(lent)), from+n
+			s.post(r, &header, 0)
+		}
+	}
+	c.flush(ctx)
+	k.seal()
+	return k.handle(), nil
+}

@@ -1,0 +1,153 @@
+package membership
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A phase is how far the servers have come together. The loss of one starts it again.
+type phase uint8
+
+const (
+	gathering phase = iota // some rank is free, or has yet to acknowledge the term or claim its files
+	assigning              // all have been sent the assignment with the scheduler's latest epoch
+	serving                // all have carried out the same assignment
+)
+
+type serverSide struct {
+	phase        phase
+	servers      []*member       // by rank
+	departed     map[int]*member // the last to have each rank
+	assigned     wire.Epoch      // the last assignment that this scheduler has sent or found
+	joinDeadline time.Time
+
+	used       bool  // a client has been told where the servers are
+	serverLost error // one without checkpoints has gone since, with what it held
+}
+
+// gatherServers takes the servers as far towards serving as they can go.
+func (s *Scheduler) gatherServers() {
+	ranks := s.arrange(wire.Server)
+	if len(ranks) == 0 || slices.Contains(ranks, nil) {
+		return
+	}
+	if err := checkServers(ranks); err != nil {
+		for _, m := range ranks {
+			if m.Server.Assigned == 0 {
+				s.refuse(m, err)
+			}
+		}
+		return
+	}
+	s.placeAll(wire.Server, ranks)
+	s.serverLost = nil
+	if s.term == 0 {
+		s.term = s.epoch.NextTerm()
+		s.epoch = s.term
+	}
+	for _, m := range ranks {
+		s.sendPlacement(m)
+		if m.toldTerm != s.term {
+			m.toldTerm = s.term
+			s.send(m, wire.Update{Term: s.term})
+		}
+	}
+	if slices.ContainsFunc(ranks, func(m *member) bool { return m.Epoch < s.term || !m.Server.Claimed }) {
+		return
+	}
+	held := ranks[0].Server.Assigned
+	agree := held != 0 && !slices.ContainsFunc(ranks, func(m *member) bool { return m.Server.Assigned != held })
+	switch {
+	case agree && held >= s.assigned:
+		if s.phase == assigning || held != s.assigned {
+			s.log(slog.LevelInfo, "all servers have joined", "servers", len(ranks))
+		}
+		s.phase, s.assigned = serving, held
+	case s.phase == gathering:
+		assignment := s.assign()
+		s.phase, s.assigned = assigning, assignment.Epoch
+		for _, m := range ranks {
+			s.send(m, wire.Update{Assignment: assignment})
+		}
+	}
+}
+
+// checkServers lets a server without checkpoints take a rank only while nothing can
+// have been stored. An empty stand-in would turn later pushes into wrong sums.
+func checkServers(ranks []*member) error {
+	for rank, m := range ranks {
+		if m.Server.Durable != ranks[0].Server.Durable {
+			return core.Errorf(core.ErrRefused, "only one of server 0 and server %d has --data", rank).Fix("give it to all servers, or to none")
+		}
+	}
+	fresh := slices.IndexFunc(ranks, func(m *member) bool { return m.Server.Assigned == 0 && m.rank < 0 })
+	if fresh >= 0 && !ranks[0].Server.Durable && slices.ContainsFunc(ranks, func(m *member) bool { return m.Server.Used }) {
+		return lostParts(rankName(wire.Server, fresh))
+	}
+	return nil
+}
+
+func lostParts(server string) error {
+	return core.Errorf(core.ErrPeerLost, "the job has lost %s, and the parts that it held", server).
+		Fix("restart the scheduler and all servers; with --data, a server can come back")
+}
+
+// assign picks the newest checkpoint that any server knows of, since a checkpoint is whole before any
+// server commits it. If all servers stopped writing there, nothing is lost, and the origin stays.
+func (s *Scheduler) assign() *wire.Assignment {
+	first := s.servers[0]
+	s.epoch++
+	a := &wire.Assignment{Epoch: s.epoch, Lossless: true, Origin: first.Origin}
+	for _, m := range s.servers {
+		if m.Server.Latest.Version > a.Checkpoint.Version {
+			a.Checkpoint = m.Server.Latest
+		}
+		a.Lossless = a.Lossless && m.Server.Sealed && m.Origin == first.Origin && m.Server.Latest == first.Server.Latest
+	}
+	if !a.Lossless {
+		a.Origin = wire.Origin{ID: fmt.Sprint(s.cfg.ID, "/", a.Epoch), Version: a.Checkpoint.Version, Time: s.now.UnixMicro()}
+	}
+	return a
+}
+
+func (s *Scheduler) serverLeft(m *member, why error) {
+	s.phase, s.servers[m.rank], s.departed[m.rank] = gathering, nil, m
+	switch {
+	case errors.Is(why, errReplaced):
+		return
+	case errors.Is(why, core.ErrPeerLeft):
+		s.log(slog.LevelInfo, "a server has left", "server", m.rank)
+	default:
+		s.log(slog.LevelWarn, "a server was lost", "cause", why)
+	}
+	if s.used && !m.Server.Durable && s.serverLost == nil {
+		s.serverLost = lostParts(m.String())
+		s.refuseWaiting(s.serverLost)
+	}
+}
+
+// endJoinTimeout fails the job if its servers have never all been there.
+func (s *Scheduler) endJoinTimeout() {
+	s.joinDeadline = time.Time{}
+	if count(s.servers)+len(s.departed) == 0 {
+		s.out.Failure = JoinTimeout(s.cfg.JoinTimeout, s.Roster().MissingServers)
+		s.refuseWaiting(s.out.Failure)
+	}
+}
+
+func (s *Scheduler) refuseWaiting(err error) {
+	for _, m := range slices.Concat(s.waiting[wire.Server], s.waiting[wire.Worker]) {
+		s.refuse(m, err)
+	}
+	for _, m := range s.sortedClients() {
+		if m.toldServers == 0 && m.Size == nil {
+			s.refuse(m, err)
+		}
+	}
+}

@@ -1,0 +1,165 @@
+package service
+
+import (
+	"math/bits"
+	"time"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/container"
+	"github.com/pinion-ps/pinion/kv/internal/pipeline"
+	"github.com/pinion-ps/pinion/kv/internal/session"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// A Conn is the server's side of a connection from a worker, a plain client, or a server that leads a checkpoint.
+type Conn struct {
+	Host  *Host
+	Peer  *fabric.Peer
+	Hello wire.Hello
+
+	// Session is nil until the client has opened one. Only then may it use a service.
+	Session *session.Session[Conn]
+
+	// Membership is zero while the client is in no generation.
+	Membership wire.Membership
+
+	lane     pipeline.Lane // for its pushes and pulls
+	requests []*Request    // by ID
+	provider string
+	traffic  *wire.Traffic // of that provider
+}
+
+// Reply answers a request, with the error if there is one.
+func (c *Conn) Reply(id uint32, payload []byte, err error) {
+	var code wire.Code
+	if err != nil {
+		f := wire.Fail(err)
+		code, payload = f.Code, []byte(f.Text)
+	}
+	h := c.Host
+	h.header = wire.AppendReply(h.header[:0], id, code)
+	_ = c.Peer.Post(fabric.Message{Header: h.header, Payload: payload}) // If the connection has broken, Down follows.
+}
+
+// Cancel gives up a request. It finds none if the cancellation crossed the answer.
+func (c *Conn) Cancel(id uint32, why error) {
+	if int(id) < len(c.requests) && c.requests[id] != nil {
+		c.requests[id].Task.Abort(why)
+	}
+}
+
+// CancelAll gives up every request.
+func (c *Conn) CancelAll(why error) {
+	for id := range c.requests {
+		c.Cancel(uint32(id), why)
+	}
+}
+
+// A Request is a push, a pull, a round or a deletion that has not been answered. Its Answer ends it.
+type Request struct {
+	pipeline.Operand
+
+	// Task is set by the service, unless it answers at once.
+	Task interface{ Abort(why error) }
+
+	Receipt *session.Receipt // of a write
+	Arrived time.Duration    // on [wire.Clock]
+
+	conn           *Conn
+	id             uint32
+	buffer         core.Buffer // that has the payload, unless the pool is full
+	received, sent int64
+}
+
+// Accept checks a request's grants and payload against its header, and keeps them until it is answered.
+func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (*Request, error) {
+	h, slot := c.Host, container.At(&c.requests, int(r.ID))
+	o := pipeline.Operand{InlineIn: r.Flags.Has(wire.FlagInlineIn), InlineOut: r.Flags.Has(wire.FlagInlineOut)}
+	windows, ok := d.Windows, *slot == nil
+	take := func(writable bool) (w fabric.Window) {
+		if len(windows) > 0 {
+			w, windows = windows[0], windows[1:]
+		}
+		ok = ok && r.Length > 0 && int64(w.Len()) == r.Length && w.Writable() == writable
+		return w
+	}
+	givenUp := r.Flags.Has(wire.FlagGivenUp)
+	lends := !givenUp && (!r.Op.Rows() || r.Size > 0)
+	if r.Op.Gives() && !o.InlineIn && lends {
+		o.Src = take(false)
+	}
+	if r.Op.Takes() && !o.InlineOut && lends {
+		o.Dst = take(true)
+	}
+	if o.InlineIn || o.InlineOut {
+		ok = ok && r.Length == r.Size && r.Size <= wire.MaxInline && layout.Home == h.Rank && !r.Op.Rows() &&
+			(!o.InlineIn || r.Op.Gives() && int64(len(d.Payload)) == r.Length) && (!o.InlineOut || r.Op.Takes())
+	}
+	if !ok || len(windows) > 0 || givenUp && r.Op != wire.Round || r.Op.Rows() && int64(len(d.Payload)) != 8*r.Shape[0] {
+		return nil, wire.Malformed("request")
+	}
+
+	q := h.requests.Get()
+	o.Answer = q.Answer
+	if o.Answer == nil { // It is made once, so that later requests allocate nothing.
+		o.Answer = q.answer
+	}
+	*q, *slot = Request{Operand: o, conn: c, id: r.ID, Arrived: wire.Clock()}, q
+	if o.InlineIn || r.Op.Rows() {
+		q.buffer, _ = h.Pool.Alloc(len(d.Payload)) // A full server goes on serving, from Go's memory.
+		q.Payload = append(q.buffer.Bytes()[:0], d.Payload...)
+	}
+	if r.Op.Writes() {
+		q.Receipt = c.Session.Receipt(r.ID, r.Seq)
+		h.Storage.BeginWrite()
+	}
+	share := r.Length
+	if layout.Servers > 1 {
+		before, through := layout, layout
+		before.Size, through.Size = r.Offset, r.Offset+r.Length
+		share = through.Share(h.Rank) - before.Share(h.Rank)
+	}
+	if r.Op.Gives() {
+		q.received = share
+	}
+	if r.Op.Takes() {
+		q.sent = share
+	}
+	return q, nil
+}
+
+// answer ends the request's grants before its reply arrives.
+func (q *Request) answer(result []byte, err error) {
+	c := q.conn
+	q.Src.Release()
+	q.Dst.Release()
+	c.Reply(q.id, result, err)
+	_ = q.buffer.Free() // It is freed here alone.
+	c.count(q, err)
+	if q.Receipt != nil {
+		q.Receipt.Done = err == nil
+		c.Host.Storage.EndWrite()
+	}
+	c.requests[q.id] = nil
+	*q = Request{Operand: pipeline.Operand{Answer: q.Answer}}
+	c.Host.requests.Put(q)
+}
+
+// count adds a request to the traffic of the provider that the connection is on now.
+func (c *Conn) count(q *Request, err error) {
+	if provider := c.Peer.Provider(); provider != c.provider {
+		if c.Host.Traffic[provider] == nil {
+			c.Host.Traffic[provider] = new(wire.Traffic)
+		}
+		c.provider, c.traffic = provider, c.Host.Traffic[provider]
+	}
+	t := c.traffic
+	if err != nil {
+		t.Failures++
+		return
+	}
+	took := wire.Clock() - q.Arrived
+	t.Received, t.Sent, t.Time = t.Received+q.received, t.Sent+q.sent, t.Time+took
+	t.Counts[min((bits.Len64(uint64(max(took-1, 0)/time.Microsecond))+1)/2, wire.LatencyBuckets)]++
+}

@@ -1,0 +1,138 @@
+package wire
+
+import (
+	"encoding/json"
+	"time"
+
+	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
+	"github.com/pinion-ps/pinion/mempool"
+)
+
+// These are the payloads, in JSON, of the requests that are not about one key.
+
+// Opened answers Open.
+type Opened struct {
+	// Session differs from the client's last one unless the server still knows which of its writes it has applied.
+	Session string `json:"session"`
+
+	Origin   Origin `json:"origin"`
+	Durable  bool   `json:"durable,omitempty"`
+	Snapshot Epoch  `json:"snapshot,omitempty"` // the last that clients were asked to mark
+}
+
+// A Membership puts a worker in a generation of Size workers, among which it is at Index in rank order.
+// With Left, the worker has left that generation.
+type Membership struct {
+	Generation Epoch    `json:"generation"`
+	Index      int      `json:"index"`
+	Size       int      `json:"size"`
+	Left       *Failure `json:"left,omitempty"`
+}
+
+// ParseMembership decodes and checks the payload of an Enter.
+func ParseMembership(payload []byte) (m Membership, err error) {
+	if json.Unmarshal(payload, &m) != nil || m.Generation == 0 || m.Size > MaxWorkers || m.Index < 0 || m.Index >= m.Size {
+		return m, Malformed("membership")
+	}
+	return m, nil
+}
+
+// A TableEntry is one server's part of a table.
+type TableEntry struct {
+	Key   []byte    `json:"key"`
+	Width int       `json:"width"`
+	Init  rows.Init `json:"init"`
+	Rows  int64     `json:"rows"`
+}
+
+// An Order is a step of a checkpoint; package checkpoint gives their sequence.
+type Order struct {
+	Step       Step         `json:"step"`
+	Snapshot   Epoch        `json:"snapshot,omitempty"`
+	Checkpoint CheckpointID `json:"checkpoint,omitzero"`
+	Time       time.Time    `json:"time,omitzero"`
+	Final      bool         `json:"final,omitempty"`
+	Digests    [][]byte     `json:"digests,omitempty"`
+}
+
+// A Step is what an Order asks for.
+type Step string
+
+// The steps.
+const (
+	StepTake   Step = "take" // from a client: lead a checkpoint
+	StepLock   Step = "lock"
+	StepArm    Step = "arm"
+	StepMark   Step = "mark"
+	StepClose  Step = "close"
+	StepWrite  Step = "write"
+	StepDrop   Step = "drop"
+	StepCommit Step = "commit"
+	StepEnd    Step = "end"
+)
+
+// An Outcome answers an Order.
+type Outcome struct {
+	Origin     Origin       `json:"origin,omitzero"`
+	Snapshot   Epoch        `json:"snapshot,omitempty"`
+	Checkpoint CheckpointID `json:"checkpoint,omitzero"`
+	Changed    bool         `json:"changed,omitempty"`
+	Sealed     bool         `json:"sealed,omitempty"`
+	Busy       string       `json:"busy,omitempty"` // why the snapshot could not be taken now
+	Digest     []byte       `json:"digest,omitempty"`
+	Bytes      int64        `json:"bytes,omitempty"`
+}
+
+// MaxListed is how many of the largest keys and the slowest ranks a report names.
+const MaxListed = 10
+
+// A ServerReport answers a Report request.
+type ServerReport struct {
+	Keys       int                `json:"keys"`
+	Bytes      int64              `json:"bytes"`
+	Rows       int64              `json:"rows"`
+	Largest    []KeySize          `json:"largest,omitempty"`
+	Clients    map[string]int     `json:"clients"` // workers, by provider
+	Traffic    map[string]Traffic `json:"traffic,omitempty"`
+	Slowest    []Lag              `json:"slowest,omitempty"`
+	Paused     string             `json:"paused,omitempty"` // why it takes no write
+	Durable    bool               `json:"durable,omitempty"`
+	Checkpoint uint64             `json:"checkpoint,omitempty"`
+	Saves      Saves              `json:"saves,omitzero"`
+	Pool       mempool.Stats      `json:"pool"`
+	Transport  fabric.Stats       `json:"transport"`
+}
+
+// A KeySize is what one server holds of a key. A long key is cut short.
+type KeySize struct {
+	Key   []byte `json:"key"`
+	Bytes int64  `json:"bytes"`
+	Table bool   `json:"table,omitempty"`
+}
+
+// LatencyBuckets is how many bounds a latency histogram has. The nth is 4ⁿ microseconds.
+const LatencyBuckets = 13
+
+// Traffic is what a server has done for its clients on one provider.
+type Traffic struct {
+	Received int64                     `json:"received"`
+	Sent     int64                     `json:"sent"`
+	Failures int64                     `json:"failures"`
+	Time     time.Duration             `json:"time"`
+	Counts   [LatencyBuckets + 1]int64 `json:"counts"`
+}
+
+// A Lag is how long a rank has kept rounds waiting, as the last to announce them.
+type Lag struct {
+	Rank   int           `json:"rank"`
+	Rounds int64         `json:"rounds"`
+	Time   time.Duration `json:"time"`
+}
+
+// Saves counts a server's checkpoints since it started.
+type Saves struct {
+	Written int64     `json:"written"`
+	Failed  int64     `json:"failed"`
+	Last    time.Time `json:"last,omitzero"`
+}

@@ -104,10 +104,16 @@ func (s *Scheduler) addWorkers(add func(rank int, m *member, left error)) {
 	}
 }
 
+// leftOut is for a worker that was cut off while the others started a generation without it.
+var leftOut = wire.Fail(core.Errorf(wire.ErrRegrouping, "the barrier cannot be passed: the other workers have regrouped without this one").Fix("regroup too"))
+
 // checkBarriers passes the barriers that a member's arrival completes, and fails those at which it waits in vain.
 func (s *Scheduler) checkBarriers(m *member) {
 	for scope := range wire.Scopes + 1 {
-		if s.arrivals(m, scope) > s.ended(m, scope) {
+		switch {
+		case m.Role == wire.Worker && !s.inGeneration(m):
+			s.endBarriers(m, wire.BarrierEnd{Scope: scope, Count: m.Barriers[scope].Count, Failure: leftOut})
+		case s.arrivals(m, scope) > s.ended(m, scope):
 			b := s.barrierOf(m, scope)
 			s.advance(b)
 			s.failBeyondLast(b, m)

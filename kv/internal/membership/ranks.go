@@ -157,10 +157,11 @@ func (s *Scheduler) place(m *member, rank int) {
 	s.rename(m, rankName(m.Role, rank))
 }
 
-// sendPlacement sends it again if the job's size has changed, which a server may learn late.
-func (s *Scheduler) sendPlacement(m *member) {
-	if m.toldSize != s.size {
-		m.toldSize = s.size
-		s.send(m, wire.Update{Placement: &wire.Placement{Rank: max(m.rank, 0), Size: s.size}})
+// placement returns nil if the member has been sent it. It is sent again if the job's size has changed, which a server may learn late.
+func (s *Scheduler) placement(m *member) *wire.Placement {
+	if m.toldSize == s.size {
+		return nil
 	}
+	m.toldSize = s.size
+	return &wire.Placement{Rank: max(m.rank, 0), Size: s.size}
 }

@@ -217,8 +217,11 @@ func (s *Scheduler) actions() Actions {
 	return out
 }
 
+// send drops an update that says nothing.
 func (s *Scheduler) send(m *member, u wire.Update) {
-	s.out.Sends = append(s.out.Sends, Send{m.conn, u})
+	if u != (wire.Update{}) {
+		s.out.Sends = append(s.out.Sends, Send{m.conn, u})
+	}
 }
 
 func (s *Scheduler) log(level slog.Level, message string, args ...any) {
@@ -327,16 +330,14 @@ func (s *Scheduler) announce() {
 			s.refuse(m, core.Errorf(core.ErrPeerLost, "the job has been started again since this process joined it").Fix("restart this process too"))
 			continue
 		}
-		s.sendPlacement(m)
-		if m.toldServers == first.Server.Assigned {
-			continue
+		u := wire.Update{Placement: s.placement(m)}
+		if m.toldServers != s.assigned {
+			m.toldServers, s.used, u.Servers = s.assigned, s.used || m.Role != wire.Server, &wire.Servers{Origin: first.Origin}
+			for _, server := range s.serversOf(m) {
+				u.Servers.List = append(u.Servers.List, wire.ServerAddr{ID: server.ID, Addr: server.Server.Addr})
+			}
 		}
-		m.toldServers, s.used = first.Server.Assigned, s.used || m.Role != wire.Server
-		servers := &wire.Servers{Origin: first.Origin}
-		for _, server := range s.serversOf(m) {
-			servers.List = append(servers.List, wire.ServerAddr{ID: server.ID, Addr: server.Server.Addr})
-		}
-		s.send(m, wire.Update{Servers: servers})
+		s.send(m, u)
 	}
 }
 

@@ -52,11 +52,11 @@ func (s *Scheduler) gatherServers() {
 		s.epoch = s.term
 	}
 	for _, m := range ranks {
-		s.sendPlacement(m)
+		u := wire.Update{Placement: s.placement(m)}
 		if m.toldTerm != s.term {
-			m.toldTerm = s.term
-			s.send(m, wire.Update{Term: s.term})
+			m.toldTerm, u.Term = s.term, s.term
 		}
+		s.send(m, u)
 	}
 	if slices.ContainsFunc(ranks, func(m *member) bool { return m.Epoch < s.term || !m.Server.Claimed }) {
 		return

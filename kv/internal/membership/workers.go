@@ -130,8 +130,8 @@ func (s *Scheduler) startGeneration(ranks []*member) {
 		if m != nil {
 			g.Ranks[rank/8] |= 1 << (rank % 8)
 			m.toldBarriers = g.Base
-			// This comes before the placement, so a worker that has a rank and no generation knows that none is coming.
-			s.send(m, wire.Update{Generation: &g.NewGeneration})
+			// They come together, so a worker that has a rank and no generation knows that none is coming.
+			s.send(m, wire.Update{Placement: s.placement(m), Generation: &g.NewGeneration})
 		}
 	}
 	changed := s.generation == nil || !slices.Equal(s.generation.members, ranks)

@@ -104,7 +104,7 @@ func (s *Storage) Assign(a wire.Assignment, fail func(error)) {
 	if a.Epoch == s.State.Assigned {
 		return
 	}
-	keep := a.Lossless && s.Store != nil && s.State.Sealed
+	keep := s.Store != nil && a.Keeps(s.State.Origin)
 	if !keep {
 		s.Host.DropClients(core.Errorf(core.ErrPeerLost, "the servers are going back to checkpoint %d", a.Checkpoint.Version))
 	}
@@ -143,7 +143,9 @@ func (s *Storage) Assign(a wire.Assignment, fail func(error)) {
 		if !keep && a.Checkpoint.Version > 0 {
 			s.Logger.Info("loaded a checkpoint", "version", a.Checkpoint.Version, "keys", len(store.entries))
 		}
-		s.Store, s.saved = store, store.changes
+		if !keep {
+			s.Store, s.saved = store, store.changes
+		}
 		s.State = State{Assigned: a.Epoch, Origin: a.Origin, Latest: a.Checkpoint}
 		s.disarm()
 		s.Host.Changed()

@@ -207,6 +207,10 @@ type Assignment struct {
 	Lossless bool `json:"lossless,omitempty"`
 }
 
+// Keeps reports whether a server keeps the store that it holds. That need not be sealed any more: the server may have
+// carried out an earlier lossless assignment, and taken writes, before the scheduler heard of that.
+func (a *Assignment) Keeps(held Origin) bool { return a.Lossless && held == a.Origin }
+
 // Servers lists those of the member's group, once all have carried out the same assignment.
 type Servers struct {
 	Origin Origin       `json:"origin"`

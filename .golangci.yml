@@ -79,6 +79,27 @@ linters:
           allow: [github.com/pinion-ps/pinion/core, github.com/pinion-ps/pinion/mempool, github.com/pinion-ps/pinion/kv]
           deny:
             - {pkg: github.com/pinion-ps/pinion, desc: "kv imports only mempool and core, and names no provider"}
+        # Within kv: no service imports another, the storage knows no network, and the state machines do no I/O.
+        services:
+          files: ["${config-path}/kv/internal/service/**"]
+          list-mode: lax
+          deny:
+            - {pkg: github.com/pinion-ps/pinion/kv/internal/service/, desc: no service imports another}
+            - {pkg: github.com/pinion-ps/pinion/kv/internal/server, desc: the server imports its services}
+        storage:
+          files: ["${config-path}/kv/internal/storage/**"]
+          list-mode: lax
+          deny:
+            - {pkg: net, desc: the storage knows no network}
+            - {pkg: github.com/pinion-ps/pinion/core/fabric, desc: the storage knows no network}
+        state-machines:
+          files: ["${config-path}/kv/internal/{membership,session}/**", "${config-path}/core/fabric/internal/failover/**", "!$test"]
+          list-mode: lax
+          deny:
+            - {pkg: context, desc: a state machine does not block}
+            - {pkg: sync, desc: a state machine has no lock}
+            - {pkg: net, desc: a state machine has no socket}
+            - {pkg: os, desc: a state machine does no I/O}
         # This holds a new provider until it has a rule like those below.
         providers:
           files: ["${config-path}/providers/**", "!${config-path}/providers/{all,shm,ibverbs,tcp,gdr,plugin}/**"]

@@ -152,7 +152,7 @@ enum { PINION_BOTH_ROLES = 1, PINION_OWN_GROUP = 2 };
 pinion_error *pinion_barrier(const pinion_context *context, pinion_node node, int scope);
 
 /*
- * Starts a new set of workers, with those who have joined and without those who have gone. Every worker calls it
+ * Starts a new generation of workers, with those that joined and without those that left. Every worker calls it
  * at the same point. ranks has room for all workers, and count is set to how many there are now.
  */
 pinion_error *pinion_regroup(const pinion_context *context, pinion_node node, int32_t *ranks, size_t *count);

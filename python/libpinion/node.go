@@ -49,7 +49,7 @@ func as[T any](number C.pinion_node, role string, side func(*node) *T) (*T, erro
 func asNode(n C.pinion_node) (*node, error) { return as(n, "node", func(n *node) *node { return n }) }
 
 func asClient(n C.pinion_node) (*kv.Client, error) {
-	return as(n, "worker or a visitor", func(n *node) *kv.Client { return n.client })
+	return as(n, "worker or a client", func(n *node) *kv.Client { return n.client })
 }
 
 func asWorker(n C.pinion_node) (*kv.Worker, error) {

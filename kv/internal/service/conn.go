@@ -108,7 +108,8 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	*q, *slot = Request{Operand: o, conn: c, id: r.ID, Arrived: wire.Clock()}, q
 	if o.InlineIn || r.Op.Rows() {
 		q.buffer, _ = h.Pool.Alloc(len(d.Payload)) // A full server goes on serving, from Go's memory.
-		q.Payload = append(q.buffer.Bytes()[:0], d.Payload...)
+		q.Payload = q.buffer.Bytes()[:0]
+		q.Payload = append(q.Payload, d.Payload...)
 	}
 	if r.Op.Writes() {
 		q.Receipt = c.Session.Receipt(r.ID, r.Seq)

@@ -103,7 +103,7 @@ class Worker(Client, Member):
     _ROLE = 1
 
     def regroup(self, *, timeout: float | None = None) -> list[int]:
-        """Start a new set of workers, with those who have joined and without those who have gone, and give its ranks.
+        """Start a new generation of workers, with those that joined and without those that left, and give its ranks.
 
         Every worker calls it at the same point: after a `PeerError` or a `RegroupingError`, or between steps.
         """

@@ -101,7 +101,7 @@ class Responder(Service, Member):
     def next_batch(self, timeout: float | None = None) -> list[Request]:
         """Wait for each worker's next request, and give them in rank order. A timeout loses nothing.
 
-        Once a worker has gone, it raises a `PeerError`, and then serves the next set of workers.
+        Once a worker has gone, it raises a `PeerError`, and then serves the next generation.
         """
         return [Request(*parts) for parts in _native.next_batch(self._node, self._workers, self._berths, timeout)]
 

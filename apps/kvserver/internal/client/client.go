@@ -154,7 +154,7 @@ func stored(ctx context.Context, c *kv.Client, key *string) (_ []tensorfile.Entr
 }
 
 func visit(ctx context.Context, cfg kv.Config) (*kv.Client, error) {
-	defer waiting.Mention(cfg, "visitor", "the scheduler and all servers")()
+	defer waiting.Mention(cfg, "client", "the scheduler and all servers")()
 	return kv.Visit(ctx, cfg)
 }
 

@@ -81,7 +81,7 @@ const (
 
 // Status asks the scheduler and the servers about their job.
 func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
-	stop := waiting.Mention(cfg, "visitor", "the job to answer")
+	stop := waiting.Mention(cfg, "client", "the job to answer")
 	job, err := kv.Status(ctx, cfg)
 	stop()
 	if err != nil {

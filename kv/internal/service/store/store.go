@@ -11,7 +11,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// The zero Service is ready to use.
+// A Service serves the tensors of one server. The zero Service is ready to use.
 type Service struct {
 	tasks container.FreeList[task]
 }

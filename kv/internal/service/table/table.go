@@ -22,7 +22,7 @@ const (
 	loopRows = 1024 // are worth waking another loop for
 )
 
-// The zero Service is ready to use.
+// A Service serves the tables of one server. The zero Service is ready to use.
 type Service struct {
 	tasks container.FreeList[task]
 }

@@ -64,3 +64,36 @@ func TestACommentIsNoMessage(t *testing.T) {
 	assert.False(t, quotes("the link is down", literals))
 	assert.False(t, quotes("… in vain", literals))
 }
+
+// anchors lists those that a Markdown page's headings give it.
+func anchors(page string) (names []string) {
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(page, -1) {
+		names = append(names, strings.ReplaceAll(regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading[1]), ""), " ", "-"))
+	}
+	return names
+}
+
+func TestTheManualsLinksLeadSomewhere(t *testing.T) {
+	var links int
+	for _, pattern := range []string{"../../*.md", "../../docs/*.md", "../../docs/internals/*.md"} {
+		pages, err := filepath.Glob(pattern)
+		require.NoError(t, err)
+		for _, page := range pages {
+			text, err := os.ReadFile(page)
+			require.NoError(t, err)
+			for _, link := range regexp.MustCompile(`\]\(([\w./-]*)#?([\w-]*)\)`).FindAllStringSubmatch(string(text), -1) {
+				target := page
+				if link[1] != "" {
+					target = filepath.Join(filepath.Dir(page), link[1])
+				}
+				links++
+				if _, err = os.Stat(target); assert.NoError(t, err, page) && link[2] != "" {
+					linked, err := os.ReadFile(target)
+					require.NoError(t, err)
+					assert.Contains(t, anchors(string(linked)), link[2], "%s links to %s", page, target)
+				}
+			}
+		}
+	}
+	require.Greater(t, links, 100)
+}

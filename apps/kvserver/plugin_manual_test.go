@@ -37,7 +37,7 @@ func captures(t *testing.T, pattern, text string) (found []string) {
 
 func TestTheManualQuotesTheExampleProvider(t *testing.T) {
 	source := checkedIn(t, "examples/provider/*.go", "examples/provider/cmd/*/*.go")
-	for _, excerpt := range captures(t, "(?s)```go\n(.*?)```", checkedIn(t, "docs/providers.md")) {
+	for _, excerpt := range captures(t, "(?s)```go\n(.*?)```", checkedIn(t, "docs/write-a-provider.md")) {
 		assert.True(t, strings.Contains(source, excerpt), "the example does not have:\n%s", excerpt)
 	}
 }

@@ -1,5 +1,5 @@
 // Package unixsock is a provider for Pinion that joins peers on one host by a Unix socket.
-// It is an example, which docs/providers.md builds step by step.
+// It is an example, which docs/write-a-provider.md builds step by step.
 package unixsock
 
 import (

@@ -95,7 +95,7 @@ class Responder(Service, Member):
     _ROLE = 3
 
     def __init__(self, scheduler: str | None = None, *, timeout: float | None = None, **settings: Setting) -> None:
-        self._berths: dict[tuple[int, str], Tensor] = {}
+        self._targets: dict[tuple[int, str], Tensor] = {}
         super().__init__(scheduler, timeout=timeout, **settings)
 
     def next_batch(self, timeout: float | None = None) -> list[Request]:
@@ -103,16 +103,16 @@ class Responder(Service, Member):
 
         Once a worker has gone, it raises a `PeerError`, and then serves the next generation.
         """
-        return [Request(*parts) for parts in _native.next_batch(self._node, self._workers, self._berths, timeout)]
+        return [Request(*parts) for parts in _native.next_batch(self._node, self._workers, self._targets, timeout)]
 
     def receive_into(self, worker: int, key: str, memory: Array | None) -> None:
         """Have what a worker sends under a key land at the start of `memory`, or with None in the pool again.
 
         While one request has the memory, the worker's next that needs it waits.
         """
-        berth = None if memory is None else _native.view(key, memory, 0, 1)
-        _native.receive_into(self._node, worker, key, berth)
-        if berth is None:
-            self._berths.pop((worker, key), None)
+        target = None if memory is None else _native.view(key, memory, 0, 1)
+        _native.receive_into(self._node, worker, key, target)
+        if target is None:
+            self._targets.pop((worker, key), None)
         else:
-            self._berths[worker, key] = berth
+            self._targets[worker, key] = target

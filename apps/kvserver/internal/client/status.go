@@ -135,7 +135,7 @@ func (j *JobStatus) String() string {
 	for _, s := range j.Servers {
 		rows = append(rows, s.row())
 	}
-	text := fmt.Sprintf("workers: %d of %d at work, %d waiting; sets started: %d\nstored: %s, %s", j.WorkersPresent, j.Workers, j.WorkersWaiting, j.Sets, countKeys(j.Keys), size(j.Bytes))
+	text := fmt.Sprintf("workers: %d of %d at work, %d waiting; generations started: %d\nstored: %s, %s", j.WorkersPresent, j.Workers, j.WorkersWaiting, j.Sets, countKeys(j.Keys), size(j.Bytes))
 	var version *uint64
 	for _, s := range j.Servers {
 		version = cmp.Or(version, s.Checkpoint)

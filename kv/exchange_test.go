@@ -132,8 +132,8 @@ func TestTraceIsInOrderOnTheMonotonicClock(t *testing.T) {
 func TestNamedMemoryTakesOneRequestAtATime(t *testing.T) {
 	t.Parallel()
 	j, ws, rs := startExchanges(t, 1, 1, kv.Config{})
-	w, r, berth := ws[0], rs[0], make([]float32, 20_000)
-	require.NoError(t, r.ReceiveInto(0, "x", kv.Wrap("", berth).Data))
+	w, r, named := ws[0], rs[0], make([]float32, 20_000)
+	require.NoError(t, r.ReceiveInto(0, "x", kv.Wrap("", named).Data))
 	requireFailure(t, r.ReceiveInto(1, "x", nil), core.ErrInvalid, "no worker 1")
 	out := one(ramp("y", 1, 0))
 	handles := []kv.Handle{j.begin(w, one(ramp("x", 20_000, 1)), out), j.begin(w, one(ramp("x", 3, 2)), out), j.begin(w, one(ramp("x", 20_001, 3)), out)}
@@ -142,12 +142,12 @@ func TestNamedMemoryTakesOneRequestAtATime(t *testing.T) {
 	_, err := r.NextBatch(j.moment(), nil)
 	requireFailure(t, err, context.DeadlineExceeded, "a response to worker 0")
 	requireFailure(t, r.ReceiveInto(0, "x", nil), core.ErrInvalid, "is using")
-	requireSame(t, ramp("x", 20_000, 1), kv.Wrap("", berth))
+	requireSame(t, ramp("x", 20_000, 1), kv.Wrap("", named))
 	require.NoError(t, errors.Join(q.Respond(j.ctx, ramp("", 1, 1)), handles[0].Wait(j.ctx)))
 
 	q = j.batch(r)[0]
-	assert.Equal(t, []float32{2, 4, 6, 4}, berth[:4])
-	assert.Same(t, &berth[0], &kv.Values[float32](q.Tensors[0])[0])
+	assert.Equal(t, []float32{2, 4, 6, 4}, named[:4])
+	assert.Same(t, &named[0], &kv.Values[float32](q.Tensors[0])[0])
 	require.NoError(t, errors.Join(q.Respond(j.ctx, ramp("", 1, 1)), handles[1].Wait(j.ctx)))
 
 	requireFailure(t, j.batch(r)[0].Err, kv.ErrMismatch, "80004 bytes", "named 80000")

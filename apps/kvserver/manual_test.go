@@ -81,7 +81,8 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 		for _, page := range pages {
 			text, err := os.ReadFile(page)
 			require.NoError(t, err)
-			for _, link := range regexp.MustCompile(`\]\(([\w./-]*)#?([\w-]*)\)`).FindAllStringSubmatch(string(text), -1) {
+			prose := regexp.MustCompile("(?s)```.*?```").ReplaceAllString(string(text), "")
+			for _, link := range regexp.MustCompile(`\]\(([\w./-]*)#?([\w-]*)\)`).FindAllStringSubmatch(prose, -1) {
 				target := page
 				if link[1] != "" {
 					target = filepath.Join(filepath.Dir(page), link[1])

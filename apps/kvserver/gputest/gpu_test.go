@@ -122,9 +122,9 @@ func TestGPUResponseWaitsForItsStream(t *testing.T) {
 	require.NoError(t, err)
 	defer w.Close()
 	for _, length := range []int{1, 8192} {
-		berth, free := newTensor(r, ownGPU, "t", length)
+		named, free := newTensor(r, ownGPU, "t", length)
 		t.Cleanup(free)
-		require.NoError(t, r.ReceiveInto(0, "t", berth.Data))
+		require.NoError(t, r.ReceiveInto(0, "t", named.Data))
 		for _, cancelled := range []bool{true, false} {
 			host, _ := newTensor(w, heap, "t", length)
 			fill(host, 5)
@@ -132,9 +132,9 @@ func TestGPUResponseWaitsForItsStream(t *testing.T) {
 			require.NoError(t, err)
 			batch, err := r.NextBatch(t.Context(), nil)
 			require.NoError(t, err)
-			requireRamp(t, berth, 5)
-			b := fillLate(t, berth, 7, 0)
-			response, err := batch[0].StartRespond(berth)
+			requireRamp(t, named, 5)
+			b := fillLate(t, named, 7, 0)
+			response, err := batch[0].StartRespond(named)
 			require.NoError(t, err)
 			require.False(t, call.Await(moment(t)))
 			if cancelled {

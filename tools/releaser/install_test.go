@@ -36,7 +36,10 @@ func (u user) program(t *testing.T, source string, modules ...string) place {
 	p := u.home(t).at(".", "CGO_ENABLED=1")
 	p.must("cp", testdata(t, source), "main.go")
 	p.must("go", "mod", "init", "example.com/program")
-	p.must("go", append([]string{"get", "."}, modules...)...)
+	for _, module := range modules {
+		p.must("go", "get", module)
+	}
+	p.must("go", "mod", "tidy")
 	p.must("go", "build")
 	return p
 }

@@ -35,6 +35,7 @@ func (u user) light(t *testing.T) {
 	defer program.Close()
 	assert.Nil(t, program.Section(".interp"), "the program is linked dynamically")
 
+	p.must("go", "get", pinion+"/core/...", pinion+"/mempool/...")
 	// Packages that open connections import net, which uses the C library's resolver unless the tag is given.
 	assert.Empty(t, withCgo(p, "-tags", "netgo", pinion+"/core/...", pinion+"/mempool/..."))
 }

@@ -82,7 +82,7 @@ func TestPinion(t *testing.T) {
 	require.NoError(t, err)
 	u := user{repo: repo, env: env, versions: versions}
 	for name, test := range map[string]func(*testing.T){
-		"go install": u.goInstall, "archive, wheel and sdist": u.dist, "pip from git": u.pipFromGit, "core and mempool are light": u.light,
+		"go install": u.goInstall, "make dist": u.dist, "pip from git": u.pipFromGit, "core and mempool are light": u.light,
 		"a break is refused": func(t *testing.T) {
 			p := repo.clone(t)
 			require.NoError(t, os.Remove(p.file("providers/all/added.go")))

@@ -16,14 +16,14 @@ func TestAnImpossiblePositionEndsTheConnection(t *testing.T) {
 	require.True(t, a.Receive(Message{Kind: Announce, Received: 101}).CloseLinks)
 	require.NotEmpty(t, a.LinksClosed(0).Connect)
 	require.True(t, a.Connected(a.link.route()).Close)
-	require.ErrorIs(t, a.Machine.Err(), core.ErrProtocol)
+	require.ErrorIs(t, a.Err(), core.ErrProtocol)
 }
 
 func TestASideThatLeavesStartsNoFailover(t *testing.T) {
 	a := newPair(sim.NewWorld(1, nil), []string{"card"}, 1, 0).sides[0]
 	a.Leave()
 	require.Equal(t, Actions{Close: true}, a.LinkFailed(errCard))
-	require.ErrorIs(t, a.Machine.Err(), core.ErrClosed)
+	require.ErrorIs(t, a.Err(), core.ErrClosed)
 }
 
 func FuzzParse(f *testing.F) {

@@ -20,7 +20,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 	span := []time.Duration{300 * time.Millisecond, 3 * time.Second, timeout}[w.IntN(3)]
 	for range 12 {
 		s := p.sides[w.IntN(2)]
-		s.Process.After(w.Between(0, span), func() { s.send(8 << w.IntN(12)) })
+		s.After(w.Between(0, span), func() { s.send(8 << w.IntN(12)) })
 	}
 	faults, kinds, longest := 1+w.IntN(8), 8, 2*timeout
 	if mild {
@@ -31,7 +31,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 		if kind == 5 {
 			paused += length
 		}
-		s.Process.After(w.Between(time.Millisecond, span), func() {
+		s.After(w.Between(time.Millisecond, span), func() {
 			if kind < 5 && (s.link == nil || mild && !s.route.Replaceable) {
 				return
 			}
@@ -43,7 +43,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 			case 2:
 				s.breakLink(errCard)
 				l := s.peer.link
-				s.peer.Process.After(w.Between(0, p.delay), func() {
+				s.peer.After(w.Between(0, p.delay), func() {
 					if s.peer.link == l && (!mild || s.peer.route.Replaceable) {
 						s.peer.breakLink(errCard)
 					}
@@ -67,7 +67,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 
 func (p *pair) requireAllDelivered() {
 	for _, s := range p.sides {
-		p.Require(s.State() == Up, "%s ends in state %d: %v", s, s.State(), s.Machine.Err())
+		p.Require(s.State() == Up, "%s ends in state %d: %v", s, s.State(), s.Err())
 		p.Require(s.peer.delivered == s.sent, "%s sent %d messages, and %d arrived", s, s.sent, s.peer.delivered)
 		p.Require(len(s.Log.Unacked()) < AckEvery, "%s still logs %d bytes", s, len(s.Log.Unacked()))
 	}
@@ -90,7 +90,7 @@ func TestAnyFaultsLoseNothingOrEndInTime(t *testing.T) {
 		}
 		for _, s := range p.sides {
 			if gone := s.peer.endedAt; s.peer.ended && s.Alive() {
-				w.Require(errors.Is(s.Machine.Err(), core.ErrPeerLost), "%s has not noticed that its peer is gone", s)
+				w.Require(errors.Is(s.Err(), core.ErrPeerLost), "%s has not noticed that its peer is gone", s)
 				w.Require(s.endedAt-gone <= timeout+paused, "%s took %v to notice that its peer is gone", s, s.endedAt-gone)
 			}
 		}

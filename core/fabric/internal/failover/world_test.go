@@ -65,7 +65,7 @@ func newPair(w *sim.World, providers []string, rails int, delay time.Duration) *
 		s.peer, s.link = p.sides[1-i], first
 		s.bootstrap = sim.NewPipe(s.peer.Process, delay)
 		s.Machine = New(Config{Peer: s.peer, Providers: providers, Timeout: timeout}, first.route())
-		s.Process.After(TickInterval(timeout)-time.Duration(1-i)*time.Second, s.tick)
+		s.After(TickInterval(timeout)-time.Duration(1-i)*time.Second, s.tick)
 	}
 	return p
 }
@@ -101,7 +101,7 @@ func (s *side) tick() {
 		heard := s.heard
 		s.heard = 0
 		s.apply(s.Tick(heard))
-		s.Process.After(TickInterval(timeout), s.tick)
+		s.After(TickInterval(timeout), s.tick)
 	}
 }
 
@@ -147,7 +147,7 @@ func (s *side) write(rail int, name string, arrive func(*side)) {
 
 // send queues the next message. Its frame starts with its own size and its number.
 func (s *side) send(size int) {
-	if s.Machine.Err() != nil {
+	if s.Err() != nil {
 		return
 	}
 	frame := make([]byte, size)
@@ -204,7 +204,7 @@ func (s *side) apply(a Actions) {
 	}
 	if a.CloseLinks {
 		// The driver gets to it a little later, and may read more frames first.
-		s.Process.After(s.Between(0, s.delay), func() {
+		s.After(s.Between(0, s.delay), func() {
 			s.Logf("%s closes its links", s)
 			s.link = nil
 			s.apply(s.LinksClosed(s.Now()))
@@ -215,7 +215,7 @@ func (s *side) apply(a Actions) {
 	}
 	s.writeMessages(a.Resend)
 	if a.Close && !s.ended {
-		s.Logf("%s is down: %q", s, s.Machine.Err())
+		s.Logf("%s is down: %q", s, s.Err())
 		s.link, s.ended, s.endedAt = nil, true, s.Now()
 		s.bootstrap.Send(s.peer.hungUp)
 	}
@@ -246,7 +246,7 @@ func (s *side) hungUp() {
 // connect is a handshake of one message each way.
 func (s *side) connect(providers []string, pause time.Duration) {
 	number := s.handshakes
-	s.Process.After(pause, func() {
+	s.After(pause, func() {
 		if s.State() != Connecting {
 			return
 		}
@@ -260,7 +260,7 @@ func (s *side) connect(providers []string, pause time.Duration) {
 		s.handshaking = providers
 		s.finishHandshake()
 	})
-	s.Process.After(pause+handshakeTimeout, func() {
+	s.After(pause+handshakeTimeout, func() {
 		if s.handshakes == number && s.State() == Connecting {
 			s.apply(s.ConnectFailed(s.Now(), errors.New("the handshake took too long"), false))
 		}

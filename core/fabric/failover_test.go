@@ -134,6 +134,9 @@ func TestNothingIsLostOrRepeatedWhenLinksAreCut(t *testing.T) {
 		assert.Greater(t, c.Stats().Moves, int64(5))
 		assert.Positive(t, c.Stats().Direct)
 		assert.Equal(t, network.Rails, c.peer.Rails())
+		c.peer.conn.Lock()
+		assert.Less(t, c.peer.conn.Unacked(), 4*failover.AckEvery)
+		c.peer.conn.Unlock()
 	}
 }
 

@@ -59,11 +59,14 @@ func (c *Conn) Enqueue(header, payload, grants []byte) error {
 // Post leaves what was queued on a rail to the driver.
 func (r *Rail) Post() {
 	c := r.conn
-	if max(r.outbox.backlog(), len(c.machine.Log.Unacked())) > maxBacklog {
+	if max(r.outbox.backlog(), c.Unacked()) > maxBacklog {
 		c.Abort(core.Errorf(core.ErrLimit, "it has left %s of messages unread", humanize.IBytes(maxBacklog)))
 	}
 	c.Schedule()
 }
+
+// Unacked is how many bytes the replay log holds.
+func (c *Conn) Unacked() int { return len(c.machine.Log.Unacked()) }
 
 // Push writes what the first link takes now, and leaves the rest to the driver.
 func (c *Conn) Push() {

@@ -137,20 +137,20 @@ func (q *Queue) signal(latest *Request) {
 // Send takes room for the start of n bytes, and returns the requests, in batch's
 // memory, that the caller must now post. None means that the queue is full.
 func (q *Queue) Send(n int, batch []Request) []Request {
-	count, staged := 0, 0
-	for n > 0 && count < len(batch) && q.used() < len(q.ring) && staged < q.slots.burst {
+	count, slotted := 0, 0
+	for n > 0 && count < len(batch) && q.used() < len(q.ring) && slotted < q.slots.burst {
 		slot, size := q.take(n)
 		if size == 0 {
 			break
 		}
 		if slot != NoSlot {
-			staged++
+			slotted++
 		}
 		batch[count] = q.push(entry{Buffer: Buffer{Len: size}, slot: slot})
 		count++
 		n -= size
 	}
-	if staged > 0 {
+	if slotted > 0 {
 		q.signal(&batch[count-1])
 	}
 	if n == 0 {

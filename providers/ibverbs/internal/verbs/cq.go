@@ -59,7 +59,7 @@ func (d *Device) NewCQ(entries int) (*CQ, error) {
 	if channel == nil {
 		return nil, refused(errno)
 	}
-	cq, errno := C.pn_create_cq(channel, C.int(entries))
+	cq, errno := C.pn_create_cq(d.context, C.int(entries), nil, channel, 0)
 	if cq == nil {
 		C.pn_destroy_comp_channel(channel)
 		return nil, refused(errno)

@@ -158,7 +158,7 @@ type Region struct {
 // Register pins mem for local and remote writes. The caller keeps mem mapped
 // until the region is closed.
 func (d *Device) Register(mem []byte) (Region, error) {
-	mr, errno := C.pn_reg_mr(d.pd, address(mem), C.size_t(len(mem)), access)
+	mr, errno := C.pn_reg_mr(d.pd, C.uintptr_t(Address(mem)), C.size_t(len(mem)), access)
 	return newRegion(mr, errno)
 }
 

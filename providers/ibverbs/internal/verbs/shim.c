@@ -5,41 +5,17 @@
 #include <errno.h>
 #include <stdio.h>
 
-// The library still exports version 1.0 of most names, with other layouts.
-// Each entry names the version that abi.h describes.
+// SYMBOLS lists all that the library must have. Only this file calls the last two.
 #define SYMBOLS(X) \
-	X(get_device_list, "1.1", void **, int *) \
-	X(free_device_list, "1.1", void, void **) \
-	X(get_device_name, "1.1", const char *, void *) \
-	X(open_device, "1.1", struct pn_ibv_context *, void *) \
-	X(close_device, "1.1", int, struct pn_ibv_context *) \
-	X(query_device, "1.1", int, struct pn_ibv_context *, struct pn_ibv_device_attr *) \
-	X(query_port, "1.1", int, struct pn_ibv_context *, uint8_t, struct pn_ibv_port_attr *) \
-	X(get_async_event, "1.1", int, struct pn_ibv_context *, struct pn_ibv_async_event *) \
-	X(ack_async_event, "1.1", void, struct pn_ibv_async_event *) \
-	X(event_type_str, "1.1", const char *, uint32_t) \
-	X(wc_status_str, "1.1", const char *, uint32_t) \
-	X(alloc_pd, "1.1", void *, struct pn_ibv_context *) \
-	X(dealloc_pd, "1.1", int, void *) \
-	X(reg_mr, "1.1", struct pn_ibv_mr *, void *, void *, size_t, int) \
-	X(dereg_mr, "1.1", int, struct pn_ibv_mr *) \
-	X(create_comp_channel, "1.0", struct pn_ibv_comp_channel *, struct pn_ibv_context *) \
-	X(destroy_comp_channel, "1.0", int, struct pn_ibv_comp_channel *) \
-	X(create_cq, "1.1", struct pn_ibv_cq *, struct pn_ibv_context *, int, void *, struct pn_ibv_comp_channel *, int) \
-	X(resize_cq, "1.1", int, struct pn_ibv_cq *, int) \
-	X(destroy_cq, "1.1", int, struct pn_ibv_cq *) \
-	X(get_cq_event, "1.1", int, struct pn_ibv_comp_channel *, struct pn_ibv_cq **, void **) \
-	X(ack_cq_events, "1.1", void, struct pn_ibv_cq *, unsigned) \
-	X(create_srq, "1.1", struct pn_ibv_srq *, void *, struct pn_ibv_srq_init_attr *) \
-	X(destroy_srq, "1.1", int, struct pn_ibv_srq *) \
-	X(create_qp, "1.1", struct pn_ibv_qp *, void *, struct pn_ibv_qp_init_attr *) \
-	X(modify_qp, "1.1", int, struct pn_ibv_qp *, struct pn_ibv_qp_attr *, int) \
-	X(destroy_qp, "1.1", int, struct pn_ibv_qp *)
+	PN_PLAIN_CALLS(X) \
+	PN_ERRNO_CALLS(X) \
+	X(get_cq_event, "1.1", int, (struct pn_ibv_comp_channel *, struct pn_ibv_cq **, void **), ()) \
+	X(ack_cq_events, "1.1", void, (struct pn_ibv_cq *, unsigned), ())
 
 static struct {
-#define DECLARE(name, version, result, ...) result (*name)(__VA_ARGS__);
+#define DECLARE(name, version, result, parameters, arguments) result (*name) parameters;
 	SYMBOLS(DECLARE)
-	DECLARE(reg_dmabuf_mr, "1.12", struct pn_ibv_mr *, void *, uint64_t, size_t, uint64_t, int, int)
+	struct pn_ibv_mr *(*reg_dmabuf_mr)(void *, uint64_t, size_t, uint64_t, int, int);
 } ibv;
 
 #ifdef __GLIBC__
@@ -72,36 +48,16 @@ static int code(int result) {
 	return result < 0 ? -result : result;
 }
 
-void **pn_get_device_list(int *count) { return ibv.get_device_list(count); }
-void pn_free_device_list(void **list) { ibv.free_device_list(list); }
-const char *pn_get_device_name(void *device) { return ibv.get_device_name(device); }
-struct pn_ibv_context *pn_open_device(void *device) { return ibv.open_device(device); }
-int pn_close_device(struct pn_ibv_context *context) { return code(ibv.close_device(context)); }
+#define DEFINE_PLAIN(name, version, result, parameters, arguments) \
+	result pn_##name parameters { return ibv.name arguments; }
+PN_PLAIN_CALLS(DEFINE_PLAIN)
 
-int pn_query_device(struct pn_ibv_context *context, struct pn_ibv_device_attr *attr) {
-	return code(ibv.query_device(context, attr));
-}
-
-// The exported ibv_query_port fills an older, shorter struct, which is the start of today's.
-int pn_query_port(struct pn_ibv_context *context, uint8_t port, struct pn_ibv_port_attr *attr) {
-	return code(ibv.query_port(context, port, attr));
-}
-
-int pn_get_async_event(struct pn_ibv_context *context, struct pn_ibv_async_event *event) {
-	errno = 0;
-	return code(ibv.get_async_event(context, event));
-}
-
-void pn_ack_async_event(struct pn_ibv_async_event *event) { ibv.ack_async_event(event); }
-const char *pn_event_type_str(uint32_t type) { return ibv.event_type_str(type); }
-const char *pn_wc_status_str(uint32_t status) { return ibv.wc_status_str(status); }
-
-void *pn_alloc_pd(struct pn_ibv_context *context) { return ibv.alloc_pd(context); }
-int pn_dealloc_pd(void *pd) { return code(ibv.dealloc_pd(pd)); }
-
-struct pn_ibv_mr *pn_reg_mr(void *pd, uint64_t addr, size_t length, int access) {
-	return ibv.reg_mr(pd, (void *)(uintptr_t)addr, length, access);
-}
+#define DEFINE_ERRNO(name, version, result, parameters, arguments) \
+	result pn_##name parameters { \
+		errno = 0; \
+		return code(ibv.name arguments); \
+	}
+PN_ERRNO_CALLS(DEFINE_ERRNO)
 
 struct pn_ibv_mr *pn_reg_dmabuf_mr(void *pd, int fd, uint64_t offset, uint64_t addr, size_t length, int access) {
 	if (ibv.reg_dmabuf_mr)
@@ -109,23 +65,6 @@ struct pn_ibv_mr *pn_reg_dmabuf_mr(void *pd, int fd, uint64_t offset, uint64_t a
 	errno = EOPNOTSUPP;
 	return NULL;
 }
-
-int pn_dereg_mr(struct pn_ibv_mr *mr) { return code(ibv.dereg_mr(mr)); }
-
-struct pn_ibv_comp_channel *pn_create_comp_channel(struct pn_ibv_context *context) {
-	return ibv.create_comp_channel(context);
-}
-
-int pn_destroy_comp_channel(struct pn_ibv_comp_channel *channel) {
-	return code(ibv.destroy_comp_channel(channel));
-}
-
-struct pn_ibv_cq *pn_create_cq(struct pn_ibv_comp_channel *channel, int entries) {
-	return ibv.create_cq(channel->context, entries, NULL, channel, 0);
-}
-
-int pn_resize_cq(struct pn_ibv_cq *cq, int entries) { return code(ibv.resize_cq(cq, entries)); }
-int pn_destroy_cq(struct pn_ibv_cq *cq) { return code(ibv.destroy_cq(cq)); }
 
 int pn_poll_cq(struct pn_ibv_cq *cq, int count, struct pn_ibv_wc *completions) {
 	return cq->context->ops.poll_cq(cq, count, completions);
@@ -140,9 +79,6 @@ void pn_clear_cq_events(struct pn_ibv_comp_channel *channel) {
 	while (ibv.get_cq_event(channel, &cq, &unused) == 0)
 		ibv.ack_cq_events(cq, 1);
 }
-
-struct pn_ibv_srq *pn_create_srq(void *pd, struct pn_ibv_srq_init_attr *attr) { return ibv.create_srq(pd, attr); }
-int pn_destroy_srq(struct pn_ibv_srq *srq) { return code(ibv.destroy_srq(srq)); }
 
 int pn_post_receives(struct pn_ibv_srq *srq, uint64_t id_base, uint64_t addr, uint32_t size,
 		     uint32_t lkey, const int32_t *slots, int count) {
@@ -161,14 +97,6 @@ int pn_post_receives(struct pn_ibv_srq *srq, uint64_t id_base, uint64_t addr, ui
 	}
 	return code(srq->context->ops.post_srq_recv(srq, requests, &bad));
 }
-
-struct pn_ibv_qp *pn_create_qp(void *pd, struct pn_ibv_qp_init_attr *attr) { return ibv.create_qp(pd, attr); }
-
-int pn_modify_qp(struct pn_ibv_qp *qp, struct pn_ibv_qp_attr *attr, int mask) {
-	return code(ibv.modify_qp(qp, attr, mask));
-}
-
-int pn_destroy_qp(struct pn_ibv_qp *qp) { return code(ibv.destroy_qp(qp)); }
 
 // The requests are chained here, on the C stack, because Go may not pass memory that holds Go pointers.
 int pn_post_sends(struct pn_ibv_qp *qp, const struct pn_send *sends, int count, const uint8_t *inline_bytes) {

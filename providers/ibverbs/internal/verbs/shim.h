@@ -19,45 +19,60 @@ struct pn_send {
 	uint32_t flags;
 };
 
+// Go calls each of these functions of the library as pn_NAME. An entry has the name, the version of
+// the symbol, the result, the parameters and the arguments. The library still exports version 1.0
+// of most names, with other layouts, so the version is the one that abi.h describes.
+
+// The results of these are passed on unchanged.
+#define PN_PLAIN_CALLS(X) \
+	X(get_device_list, "1.1", void **, (int *count), (count)) \
+	X(free_device_list, "1.1", void, (void **list), (list)) \
+	X(get_device_name, "1.1", const char *, (void *device), (device)) \
+	X(open_device, "1.1", struct pn_ibv_context *, (void *device), (device)) \
+	X(ack_async_event, "1.1", void, (struct pn_ibv_async_event *event), (event)) \
+	X(event_type_str, "1.1", const char *, (uint32_t type), (type)) \
+	X(wc_status_str, "1.1", const char *, (uint32_t status), (status)) \
+	X(alloc_pd, "1.1", void *, (struct pn_ibv_context *context), (context)) \
+	X(reg_mr, "1.1", struct pn_ibv_mr *, (void *pd, uintptr_t addr, size_t length, int access), (pd, addr, length, access)) \
+	X(create_comp_channel, "1.0", struct pn_ibv_comp_channel *, (struct pn_ibv_context *context), (context)) \
+	X(create_cq, "1.1", struct pn_ibv_cq *, \
+	  (struct pn_ibv_context *context, int entries, void *owner, struct pn_ibv_comp_channel *channel, int vector), \
+	  (context, entries, owner, channel, vector)) \
+	X(create_srq, "1.1", struct pn_ibv_srq *, (void *pd, struct pn_ibv_srq_init_attr *attr), (pd, attr)) \
+	X(create_qp, "1.1", struct pn_ibv_qp *, (void *pd, struct pn_ibv_qp_init_attr *attr), (pd, attr))
+
+// The results of these are turned into 0 or an errno.
+// The exported ibv_query_port fills an older, shorter struct, which is the start of today's.
+#define PN_ERRNO_CALLS(X) \
+	X(close_device, "1.1", int, (struct pn_ibv_context *context), (context)) \
+	X(query_device, "1.1", int, (struct pn_ibv_context *context, struct pn_ibv_device_attr *attr), (context, attr)) \
+	X(query_port, "1.1", int, (struct pn_ibv_context *context, uint8_t port, struct pn_ibv_port_attr *attr), (context, port, attr)) \
+	X(get_async_event, "1.1", int, (struct pn_ibv_context *context, struct pn_ibv_async_event *event), (context, event)) \
+	X(dealloc_pd, "1.1", int, (void *pd), (pd)) \
+	X(dereg_mr, "1.1", int, (struct pn_ibv_mr *mr), (mr)) \
+	X(destroy_comp_channel, "1.0", int, (struct pn_ibv_comp_channel *channel), (channel)) \
+	X(resize_cq, "1.1", int, (struct pn_ibv_cq *cq, int entries), (cq, entries)) \
+	X(destroy_cq, "1.1", int, (struct pn_ibv_cq *cq), (cq)) \
+	X(destroy_srq, "1.1", int, (struct pn_ibv_srq *srq), (srq)) \
+	X(modify_qp, "1.1", int, (struct pn_ibv_qp *qp, struct pn_ibv_qp_attr *attr, int mask), (qp, attr, mask)) \
+	X(destroy_qp, "1.1", int, (struct pn_ibv_qp *qp), (qp))
+
+#define PN_PROTOTYPE(name, version, result, parameters, arguments) result pn_##name parameters;
+PN_PLAIN_CALLS(PN_PROTOTYPE)
+PN_ERRNO_CALLS(PN_PROTOTYPE)
+
 // pn_load gives 0, or -1 with the loader's complaint in why.
 int pn_load(char *why, size_t size);
 
-void **pn_get_device_list(int *count);
-void pn_free_device_list(void **list);
-const char *pn_get_device_name(void *device);
-struct pn_ibv_context *pn_open_device(void *device);
-int pn_close_device(struct pn_ibv_context *context);
-int pn_query_device(struct pn_ibv_context *context, struct pn_ibv_device_attr *attr);
-int pn_query_port(struct pn_ibv_context *context, uint8_t port, struct pn_ibv_port_attr *attr);
-int pn_get_async_event(struct pn_ibv_context *context, struct pn_ibv_async_event *event);
-void pn_ack_async_event(struct pn_ibv_async_event *event);
-const char *pn_event_type_str(uint32_t type);
-const char *pn_wc_status_str(uint32_t status);
-
-void *pn_alloc_pd(struct pn_ibv_context *context);
-int pn_dealloc_pd(void *pd);
-struct pn_ibv_mr *pn_reg_mr(void *pd, uint64_t addr, size_t length, int access);
 struct pn_ibv_mr *pn_reg_dmabuf_mr(void *pd, int fd, uint64_t offset, uint64_t addr, size_t length, int access);
-int pn_dereg_mr(struct pn_ibv_mr *mr);
 
-struct pn_ibv_comp_channel *pn_create_comp_channel(struct pn_ibv_context *context);
-int pn_destroy_comp_channel(struct pn_ibv_comp_channel *channel);
-struct pn_ibv_cq *pn_create_cq(struct pn_ibv_comp_channel *channel, int entries);
-int pn_resize_cq(struct pn_ibv_cq *cq, int entries);
-int pn_destroy_cq(struct pn_ibv_cq *cq);
 // pn_poll_cq gives the number of completions, or less than 0.
 int pn_poll_cq(struct pn_ibv_cq *cq, int count, struct pn_ibv_wc *completions);
 int pn_req_notify_cq(struct pn_ibv_cq *cq);
 void pn_clear_cq_events(struct pn_ibv_comp_channel *channel);
 
-struct pn_ibv_srq *pn_create_srq(void *pd, struct pn_ibv_srq_init_attr *attr);
-int pn_destroy_srq(struct pn_ibv_srq *srq);
 int pn_post_receives(struct pn_ibv_srq *srq, uint64_t id_base, uint64_t addr, uint32_t size,
 		     uint32_t lkey, const int32_t *slots, int count);
-
-struct pn_ibv_qp *pn_create_qp(void *pd, struct pn_ibv_qp_init_attr *attr);
-int pn_modify_qp(struct pn_ibv_qp *qp, struct pn_ibv_qp_attr *attr, int mask);
-int pn_destroy_qp(struct pn_ibv_qp *qp);
 int pn_post_sends(struct pn_ibv_qp *qp, const struct pn_send *sends, int count, const uint8_t *inline_bytes);
 
 #endif

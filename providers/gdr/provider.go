@@ -2,8 +2,8 @@
 // other providers. It makes no links of its own.
 //
 //	two GPUs of one host   CUDA IPC: the destination's process copies from the source
-//	RDMA                   a dma-buf, else the peer-memory module, else staging
-//	TCP, or GPU and host   staging through host memory
+//	RDMA                   a dma-buf, else the peer-memory module, else a bounce buffer
+//	TCP, or GPU and host   a bounce buffer in host memory
 //
 // libcuda and NVML are opened at run time. Where libcuda is missing or too old, or the
 // program was built without cgo, the provider is unavailable. CUDA is started only

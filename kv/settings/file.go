@@ -3,9 +3,7 @@ package settings
 import (
 	"errors"
 	"fmt"
-	"io"
 	"maps"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -23,12 +21,7 @@ const maxFile = 64 << 10
 
 // readFile sets the flags that have no value yet.
 func readFile(path string, flags *pflag.FlagSet, others []*pflag.FlagSet) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return fmt.Errorf("read the settings: %w", err)
-	}
-	defer func() { _ = f.Close() }()
-	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(f), maxFile+1))
+	text, err := textfile.Read(path, maxFile)
 	if err != nil {
 		return fmt.Errorf("read the settings: %w", err)
 	}

@@ -15,12 +15,12 @@ type Number struct {
 
 // Set checks the bounds.
 func (n *Number) Set(text string) error {
-	value, err := strconv.Atoi(strings.TrimSpace(text))
-	if err != nil || value < n.Least || value > n.Most {
-		return fmt.Errorf("write a whole number from %d to %d", n.Least, n.Most)
+	var value int
+	err := between(n.Least, n.Most, &value).Set(text)
+	if err == nil {
+		n.Value = &value
 	}
-	n.Value = &value
-	return nil
+	return err
 }
 
 func (n *Number) String() string {
@@ -33,9 +33,13 @@ func (n *Number) String() string {
 // Type is the value's name in help texts.
 func (*Number) Type() string { return "N" }
 
-func (n *Number) orZero() int {
-	if n.Value == nil {
-		return 0
-	}
-	return *n.Value
+// between is a [Number] for a setting in which 0 stands for no value.
+func between[T int | uint8](least, most int, to *T) parsed[T] {
+	return parsed[T]{to, "N", func(text string) (T, error) {
+		n, err := strconv.Atoi(strings.TrimSpace(text))
+		if err != nil || n < least || n > most {
+			return 0, fmt.Errorf("write a whole number from %d to %d", least, most)
+		}
+		return T(n), nil
+	}}
 }

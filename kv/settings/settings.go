@@ -41,37 +41,34 @@ type common struct {
 	// JSON says that results are to be printed as JSON. It is valid after resolve.
 	JSON bool
 
-	config                                kv.Config
-	providers                             providerList
-	tokenFile, configFile                 string
-	level                                 logLevel
-	trafficClass, serviceLevel, node, gpu Number
-	cpus                                  cpuList
-	tuning                                tuning
-	tls                                   tlsFiles
-	implied                               bool // the scheduler's address is from the launcher
+	config                kv.Config
+	providers             providerList
+	tokenFile, configFile string
+	level                 logLevel
+	node, gpu             Number
+	cpus                  cpuList
+	tls                   tlsFiles
+	implied               bool // the scheduler's address is from the launcher
 }
 
 // addFlags adds the common flags to flags.
 func addFlags(flags *pflag.FlagSet, providers Providers) *common {
-	s := &common{providers: providerList{Providers: providers}}
+	s := &common{providers: providerList{Providers: providers}, node: Number{Most: maxNode}, gpu: Number{Most: maxGPU}}
 	c := &s.config
 	c.Etcd, c.Monitor = etcd.Dial, &monitor
 	c.JoinTimeout, c.PeerTimeout = kv.DefaultJoinTimeout, fabric.DefaultPeerTimeout
-	flags.Var((*schedulerAddress)(&c.Scheduler), "scheduler", "the scheduler's HOST:PORT, or etcd://HOSTS (default: what the launcher implies)")
+	flags.Var(parsed[string]{&c.Scheduler, "ADDR", parseScheduler}, "scheduler", "the scheduler's HOST:PORT, or etcd://HOSTS (default: what the launcher implies)")
 	flags.Var(&s.providers, "provider", "use only these providers: any of "+names(providers.BuiltIn)+", or a plugin's name")
 	flags.StringVar(&s.providers.dir, "plugin-dir", "", "also offer the providers in `DIR`, each a program named pinion-provider-NAME")
 	flags.StringVar(&s.providers.checksums, "plugin-checksums", "", "start only plugins whose SHA-256 is in `FILE`, as sha256sum prints them")
-	flags.Var((*pinBudget)(&c.PinBudget), "pin-budget", "the most memory to pin (default: what the memlock limit allows)")
-	flags.Var((*poolLimit)(&c.PoolLimit), "pool-limit", "the most memory for tensors (default: what the machine and the cgroup allow)")
+	flags.Var(parsed[int64]{&c.PinBudget, "SIZE", parsePinBudget}, "pin-budget", "the most memory to pin (default: what the memlock limit allows)")
+	flags.Var(parsed[int64]{&c.PoolLimit, "SIZE", parsePoolLimit}, "pool-limit", "the most memory for tensors (default: what the machine and the cgroup allow)")
 	flags.StringVar(&c.Job, "job", "", "the job's `NAME`, the same in all its processes")
 	flags.StringVar(&c.Interface, "interface", "", "the `NAME` of the RDMA device, interface, alias or subnet for tensors, or a list of them")
-	s.trafficClass.Most, s.serviceLevel.Most, s.node.Most = math.MaxUint8, core.MaxServiceLevel, maxNode
-	flags.Var(&s.trafficClass, "traffic-class", "the traffic class of RoCE and TCP packets: four times the DSCP, plus ECN")
-	flags.Var(&s.serviceLevel, "service-level", "the InfiniBand service level")
+	flags.Var(between(0, math.MaxUint8, &c.TrafficClass), "traffic-class", "the traffic class of RoCE and TCP packets: four times the DSCP, plus ECN")
+	flags.Var(between(0, core.MaxServiceLevel, &c.ServiceLevel), "service-level", "the InfiniBand service level")
 	flags.Var(&s.cpus, "cpus", "run only on these CPUs, such as 0-3,8, as far as they are allowed")
 	flags.Var(&s.node, "numa-node", "prefer this NUMA node's memory and cards (default: that of the CPUs)")
-	s.gpu.Most = maxGPU
 	flags.Var(&s.gpu, "gpu", "the GPU that this process works with, whose nearest NICs it prefers")
 	flags.BoolVar(&c.DebugPool, "debug-pool", false, "report buffers that are never freed, with their stacks")
 	flags.StringVar(&c.Advertise, "advertise", "", "the `HOST` by which others reach this server")
@@ -86,7 +83,7 @@ func addFlags(flags *pflag.FlagSet, providers Providers) *common {
 	flags.StringVar(&s.tls.authorities, "tls-ca", "", "the authorities that peers' certificates must be from: a PEM `FILE`")
 	flags.Var((*Address)(&c.Metrics), "metrics", "serve /metrics, /healthz and /readyz at this HOST:PORT")
 	flags.BoolVar(&c.Pprof, "pprof", false, "serve Go's profiles there too, under /debug/pprof/")
-	s.tuning.addFlags(flags)
+	addTuning(flags, c)
 	flags.StringVar(&s.configFile, "config", "", "read settings from a TOML `FILE`, whose keys are named as the flags")
 	flags.BoolVar(&s.JSON, "json", false, "print results as JSON")
 	flags.Var(&s.level, "log-level", "what to log: debug, info, warn or error")
@@ -129,10 +126,8 @@ func (s *common) resolve(flags *pflag.FlagSet, others ...*pflag.FlagSet) (kv.Con
 	if err != nil {
 		return config, Usage(err)
 	}
-	config.Providers, config.GPU = providers, s.gpu.Value
+	config.Providers, config.GPU, config.NUMANode = providers, s.gpu.Value, s.node.Value
 	config.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.Level(s.level)}))
-	config.NUMANode, config.TrafficClass, config.ServiceLevel = s.node.Value, uint8(s.trafficClass.orZero()), uint8(s.serviceLevel.orZero())
-	s.tuning.apply(&config)
 	if s.cpus != nil {
 		affinity.Pin(s.cpus, config.Logger)
 	}

@@ -31,3 +31,17 @@ func ParseSize(text string) (int64, error) {
 	}
 	return n.Int64(), nil
 }
+
+// parsePinBudget takes 0 to mean that nothing may be pinned. In a kv.Config it means the default.
+func parsePinBudget(text string) (int64, error) {
+	n, err := ParseSize(text)
+	return max(n, 1), err
+}
+
+func parsePoolLimit(text string) (int64, error) {
+	n, err := ParseSize(text)
+	if err == nil && n == 0 {
+		err = errors.New("the pool needs some memory: leave the limit out to allow all of the machine's")
+	}
+	return n, err
+}

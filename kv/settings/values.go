@@ -14,6 +14,24 @@ import (
 
 // Each type here is a pflag.Value. Its errors leave the text and its source to the caller.
 
+// A parsed stores what a function makes of the text.
+type parsed[T any] struct {
+	to    *T
+	kind  string // its name in help texts
+	parse func(text string) (T, error)
+}
+
+func (p parsed[T]) Set(text string) error {
+	value, err := p.parse(text)
+	if err == nil {
+		*p.to = value
+	}
+	return err
+}
+
+func (p parsed[T]) String() string { return fmt.Sprint(*p.to) }
+func (p parsed[T]) Type() string   { return p.kind }
+
 // Address is the value of a flag that takes HOST:PORT.
 type Address string
 
@@ -35,32 +53,6 @@ func (a *Address) String() string { return string(*a) }
 
 // Type is the value's name in help texts.
 func (*Address) Type() string { return "ADDR" }
-
-type pinBudget int64
-
-// Set takes 0 to mean that nothing may be pinned. In a kv.Config it means the default.
-func (b *pinBudget) Set(text string) error {
-	n, err := ParseSize(text)
-	*b = pinBudget(max(n, 1))
-	return err
-}
-
-func (b *pinBudget) String() string { return strconv.FormatInt(int64(*b), 10) }
-func (*pinBudget) Type() string     { return "SIZE" }
-
-type poolLimit int64
-
-func (l *poolLimit) Set(text string) error {
-	n, err := ParseSize(text)
-	if err == nil && n == 0 {
-		return errors.New("the pool needs some memory: leave the limit out to allow all of the machine's")
-	}
-	*l = poolLimit(n)
-	return err
-}
-
-func (l *poolLimit) String() string { return strconv.FormatInt(int64(*l), 10) }
-func (*poolLimit) Type() string     { return "SIZE" }
 
 // Duration is the value of a flag that takes a time above zero.
 type Duration time.Duration

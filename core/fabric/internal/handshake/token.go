@@ -3,7 +3,6 @@ package handshake
 import (
 	"crypto/rand"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -67,12 +66,7 @@ func createToken(file string) error {
 }
 
 func readToken(file string) (string, error) {
-	f, err := os.Open(file)
-	if err != nil {
-		return "", core.Errorf(core.ErrAuth, "read the token: %w", err)
-	}
-	defer func() { _ = f.Close() }()
-	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(f), maxToken+1))
+	text, err := textfile.Read(file, maxToken)
 	if err != nil {
 		return "", core.Errorf(core.ErrAuth, "read the token: %w", err)
 	}

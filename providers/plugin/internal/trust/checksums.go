@@ -36,12 +36,7 @@ func ReadChecksums(file string) (*Checksums, error) {
 }
 
 func readSums(file string) (map[string]string, error) {
-	f, err := os.Open(file)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = f.Close() }()
-	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(f), maxChecksums+1))
+	text, err := textfile.Read(file, maxChecksums)
 	if err == nil && len(text) > maxChecksums {
 		err = errors.New("it is larger than 1 MiB")
 	}

@@ -109,19 +109,3 @@ func (s *jsonScanner) skip() {
 	}
 	s.at += int(decoder.InputOffset())
 }
-
-// appendString appends valid UTF-8 as a JSON string.
-func appendString(out []byte, text string) []byte {
-	out = append(out, '"')
-	for _, c := range []byte(text) {
-		switch {
-		case c == '"' || c == '\\':
-			out = append(out, '\\', c)
-		case c < ' ':
-			out = fmt.Appendf(out, `\u%04x`, c)
-		default:
-			out = append(out, c)
-		}
-	}
-	return append(out, '"')
-}

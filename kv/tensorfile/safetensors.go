@@ -3,11 +3,12 @@ package tensorfile
 import (
 	"cmp"
 	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"io"
-	"maps"
 	"math"
 	"slices"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
@@ -184,29 +185,21 @@ func safetensorsHeader(entries []Entry, metadata map[string]string) (header []by
 	if err := checkText(entries, metadata); err != nil {
 		return nil, nil, err
 	}
-	header = append(make([]byte, lengthBytes), '{')
+	// The members are joined here because a map would lose their order, which is all that orders empty tensors.
+	var members []string
 	if len(metadata) > 0 {
-		header = append(appendString(header, metadataKey), ":{"...)
-		for _, key := range slices.Sorted(maps.Keys(metadata)) {
-			header = append(appendString(comma(header), key), ':')
-			header = appendString(header, metadata[key])
-		}
-		header = append(header, '}')
+		members = append(members, toJSON(metadataKey)+":"+toJSON(metadata))
 	}
 	offsets = make([]int64, len(entries))
 	var at int64
 	for _, i := range alignedOrder(entries) {
 		e := entries[i]
-		header = appendString(comma(header), e.Key)
-		header = fmt.Appendf(header, `:{"dtype":"%s","shape":[`, safetensorsTypes[e.DType])
-		for _, dim := range e.Shape {
-			header = fmt.Append(comma(header), dim)
-		}
-		header = fmt.Appendf(header, `],"data_offsets":[%d,%d]}`, at, at+e.Size)
+		members = append(members, fmt.Sprintf(`%s:{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]}`,
+			toJSON(e.Key), safetensorsTypes[e.DType], toJSON(append([]int64{}, e.Shape...)), at, at+e.Size))
 		offsets[i] = at
 		at += e.Size
 	}
-	header = append(header, '}')
+	header = fmt.Appendf(make([]byte, lengthBytes), "{%s}", strings.Join(members, ","))
 	for len(header)%8 != 0 {
 		header = append(header, ' ')
 	}
@@ -218,12 +211,13 @@ func safetensorsHeader(entries []Entry, metadata map[string]string) (header []by
 	return header, offsets, nil
 }
 
-// comma separates the next member of an object or array from the one before, if any.
-func comma(text []byte) []byte {
-	if last := text[len(text)-1]; last == '{' || last == '[' {
-		return text
-	}
-	return append(text, ',')
+// toJSON encodes strings and integers, which cannot fail. It leaves <, > and & as they are, so that they take one byte of the limit.
+func toJSON(value any) string {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value)
+	return strings.TrimSuffix(text.String(), "\n")
 }
 
 // alignedOrder gives an order in which each entry starts at a multiple of its

@@ -59,14 +59,14 @@ func checkHalt(r *rig) {
 		a.freeAll()
 		b.freeAll()
 	}
-	r.move(a, b, registered(), b.alloc(pool, size), true, 1)
+	r.transfer(a, b, registered(), b.alloc(pool, size), true, 1)
 }
 
 func checkStripes(r *rig) {
 	a, b := r.pair()
 	const size = 4 * core.MaxPin
 	for i, write := range []bool{false, true} {
-		r.move(a, b, a.alloc(own, size), b.alloc(own, size), write, i)
+		r.transfer(a, b, a.alloc(own, size), b.alloc(own, size), write, i)
 	}
 	assert.Equal(r, a.peer.Rails(), b.peer.Rails())
 	assert.GreaterOrEqual(r, b.node.Stats().Striped, int64(size), "bytes on other rails than the first")

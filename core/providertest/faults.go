@@ -76,7 +76,7 @@ func checkRevoke(r *rig) {
 		assert.Negative(r, bytes.IndexByte(h.mine, poisonByte), "the peer saw memory after it was revoked")
 		assert.ErrorIs(r, start(&h.Transfer, h.window, h.mine, 0), core.ErrRevoked)
 	}
-	r.move(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), false, 1)
+	r.transfer(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), false, 1)
 }
 
 // checkCancel is checkRevoke for the side that started the transfer.
@@ -100,7 +100,7 @@ func checkCancel(r *rig) {
 		r.stillPoisoned(mine, "the memory of a cancelled transfer")
 		assert.Negative(r, bytes.IndexByte(lent, poisonByte), "the peer saw memory after its transfer was cancelled")
 	}
-	r.move(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), true, 1)
+	r.transfer(a, b, a.alloc(own, 70_000), b.alloc(own, 70_000), true, 1)
 }
 
 // checkCloseInTransfer closes a node with a transfer half done, as the source and as the destination.
@@ -141,7 +141,7 @@ func checkDeadPeer(r *rig) {
 	}
 	// The same two nodes can connect again.
 	a, b = r.connect(a.host, b.host)
-	r.move(a, b, a.alloc(pool, 70_000), b.alloc(pool, 70_000), true, 1)
+	r.transfer(a, b, a.alloc(pool, 70_000), b.alloc(pool, 70_000), true, 1)
 }
 
 func checkStoppedPeer(r *rig) {

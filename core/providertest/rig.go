@@ -70,7 +70,7 @@ func (r *rig) host(side int) *host {
 	h := &host{rig: r, node: node, memory: memory, accepted: make(chan *end, 1)}
 	r.hosts = append(r.hosts, h)
 	addr, err := node.Listen(r.ctx, "127.0.0.1:0", func(fabric.Caller) (fabric.Welcome, error) {
-		e := h.newEnd()
+		e := &end{host: h}
 		h.accepted <- e
 		return fabric.Welcome{Handler: e, Name: "the dialer"}, nil
 	})
@@ -103,7 +103,7 @@ func (r *rig) close() {
 func (r *rig) pair() (dialer, listener *end) { return r.connect(r.host(0), r.host(1)) }
 
 func (r *rig) connect(from, to *host) (dialer, listener *end) {
-	dialer = from.newEnd()
+	dialer = &end{host: from}
 	var err error
 	dialer.peer, err = from.node.Dial(r.ctx, to.addr, fabric.DialOptions{Handler: dialer, Name: "the listener"})
 	require.NoError(r, err)
@@ -176,8 +176,6 @@ type arrival struct {
 	fabric.Delivery
 	from *fabric.Peer
 }
-
-func (h *host) newEnd() *end { return &end{host: h} }
 
 func (e *end) Message(p *fabric.Peer, d *fabric.Delivery) {
 	e.mu.Lock()

@@ -20,8 +20,8 @@ func start(t *fabric.Transfer, w fabric.Window, mem []byte, offset int) error {
 	return w.Fetch(t, mem, offset)
 }
 
-// move has the borrower fetch lent into mine, or write mine into lent, and checks the bytes.
-func (r *rig) move(lender, borrower *end, lent, mine []byte, write bool, seed int) {
+// transfer has the borrower fetch lent into mine, or write mine into lent, and checks the bytes.
+func (r *rig) transfer(lender, borrower *end, lent, mine []byte, write bool, seed int) {
 	src, dst := lent, mine
 	if write {
 		src, dst = mine, lent
@@ -41,10 +41,10 @@ func checkTransfers(r *rig) {
 	for _, lent := range []string{own, pool} {
 		for _, mine := range []string{own, pool} {
 			for _, size := range []int{0, 1, 4097, 300_000, 2*core.MaxPin + 1} {
-				r.move(a, b, a.alloc(lent, size), b.alloc(mine, size), false, size)
+				r.transfer(a, b, a.alloc(lent, size), b.alloc(mine, size), false, size)
 				a.freeAll()
 				b.freeAll()
-				r.move(b, a, b.alloc(lent, size), a.alloc(mine, size), true, size)
+				r.transfer(b, a, b.alloc(lent, size), a.alloc(mine, size), true, size)
 				a.freeAll()
 				b.freeAll()
 			}
@@ -142,10 +142,10 @@ func checkNoCopy(r *rig) {
 	size := core.MaxPin/a.peer.Rails() + 4097
 	lent, mine := a.alloc(pool, size), b.alloc(pool, size)
 	// The first write asks for keys, and the later ones find the destination pinned.
-	r.move(a, b, lent, mine, true, 0)
+	r.transfer(a, b, lent, mine, true, 0)
 	registered := a.memory.Counts().Registrations + b.memory.Counts().Registrations
 	for i := range 4 {
-		r.move(a, b, lent, mine, i%2 == 0, 1+i)
+		r.transfer(a, b, lent, mine, i%2 == 0, 1+i)
 	}
 	assert.Zero(r, a.node.Stats().Streamed+b.node.Stats().Streamed, "bytes that were copied")
 	assert.Equal(r, int64(5*len(mine)), b.node.Stats().Direct)
@@ -157,8 +157,8 @@ func checkSpentBudget(r *rig) {
 	a.memory.RefusePins()
 	const size = 200_000
 	for _, write := range []bool{false, true} {
-		r.move(a, b, a.alloc(pool, size), b.alloc(pool, size), write, 1)
-		r.move(b, a, b.alloc(pool, size), a.alloc(pool, size), write, 2)
+		r.transfer(a, b, a.alloc(pool, size), b.alloc(pool, size), write, 1)
+		r.transfer(b, a, b.alloc(pool, size), a.alloc(pool, size), write, 2)
 	}
 	assert.Equal(r, int64(4*size), a.node.Stats().Streamed)
 }

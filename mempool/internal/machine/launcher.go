@@ -10,14 +10,15 @@ import (
 type Launcher struct {
 	Name string
 
-	// raise gives the line to change, for a limit in bytes.
-	raise func(bytes int64) string
+	// remedy says what to change. $bytes and $kib in it stand for the limit.
+	remedy string
 }
 
 // Raise says what to change for a limit of at least the given bytes.
-func (l Launcher) Raise(bytes int64) string { return l.raise(kib(bytes) << 10) }
-
-func kib(bytes int64) int64 { return (bytes + 1023) >> 10 }
+func (l Launcher) Raise(bytes int64) string {
+	kib := (bytes + 1023) >> 10
+	return strings.NewReplacer("$bytes", fmt.Sprint(kib<<10), "$kib", fmt.Sprint(kib)).Replace(l.remedy)
+}
 
 // Launcher looks for the innermost: Slurm's daemon is a systemd service, and a pod is a container.
 func (s System) Launcher() Launcher {
@@ -29,31 +30,21 @@ func (s System) Launcher() Launcher {
 	}
 	switch {
 	case s.Getenv("SLURM_JOB_ID") != "" || s.Getenv("SLURM_JOBID") != "":
-		return Launcher{"Slurm", func(bytes int64) string {
-			return fmt.Sprintf("give sbatch and srun --propagate=NONE, or set PropagateResourceLimitsExcept=MEMLOCK in slurm.conf; "+
-				"Slurm then passes on the limit of slurmd.service, which needs LimitMEMLOCK=%d", bytes)
-		}}
+		return Launcher{"Slurm", "give sbatch and srun --propagate=NONE, or set PropagateResourceLimitsExcept=MEMLOCK in slurm.conf; " +
+			"Slurm then passes on the limit of slurmd.service, which needs LimitMEMLOCK=$bytes"}
 	case s.Getenv("KUBERNETES_SERVICE_HOST") != "" || strings.Contains(groups, "kubepods"):
-		return Launcher{"Kubernetes", func(bytes int64) string {
-			return fmt.Sprintf("give the Kubernetes container securityContext: {capabilities: {add: [IPC_LOCK]}}, which lifts the limit for root; "+
-				"for another user, set LimitMEMLOCK=%d in the node's containerd.service or crio.service", bytes)
-		}}
+		return Launcher{"Kubernetes", "give the Kubernetes container securityContext: {capabilities: {add: [IPC_LOCK]}}, which lifts the limit for root; " +
+			"for another user, set LimitMEMLOCK=$bytes in the node's containerd.service or crio.service"}
 	case strings.HasSuffix(unit, ".service"):
 		return systemd(unit)
 	case s.Getenv("INVOCATION_ID") != "" && !strings.HasSuffix(unit, ".scope"): // A terminal inherits the variable.
 		return systemd("the service's unit")
 	case s.has(".dockerenv") || s.has("run/.containerenv") || strings.Contains(groups, "docker"):
-		return Launcher{"Docker", func(bytes int64) string {
-			return fmt.Sprintf("give Docker or Podman --ulimit memlock=%[1]d:%[1]d, or in a Compose file ulimits: {memlock: %[1]d}", bytes)
-		}}
+		return Launcher{"Docker", "give Docker or Podman --ulimit memlock=$bytes:$bytes, or in a Compose file ulimits: {memlock: $bytes}"}
 	}
-	return Launcher{"the login session", func(bytes int64) string {
-		return fmt.Sprintf("put \"* - memlock %[1]d\" in /etc/security/limits.conf and log in again, or as root run ulimit -l %[1]d", kib(bytes))
-	}}
+	return Launcher{"the login session", `put "* - memlock $kib" in /etc/security/limits.conf and log in again, or as root run ulimit -l $kib`}
 }
 
 func systemd(unit string) Launcher {
-	return Launcher{"systemd", func(bytes int64) string {
-		return fmt.Sprintf("set LimitMEMLOCK=%d in %s, then have systemd reload and restart it", bytes, unit)
-	}}
+	return Launcher{"systemd", "set LimitMEMLOCK=$bytes in " + unit + ", then have systemd reload and restart it"}
 }

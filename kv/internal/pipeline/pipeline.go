@@ -93,10 +93,15 @@ func New(rank int, pace Pace, pool *mempool.Pool, loops *loop.Group, run func(fu
 	return p
 }
 
-// Start puts a task at the end of its lane.
+// Start puts a task at the end of its lane. A small round with nothing before it may finish within the call.
 func (p *Pipeline) Start(t *Task) {
+	first := t.Lane.tasks.First() == nil
 	t.Lane.tasks.Push(&t.node, t)
-	p.schedule(t.Lane)
+	if first && t.Op == wire.Round && t.Layout.Size <= wire.MaxInline {
+		p.advance(t.Lane)
+	} else {
+		p.schedule(t.Lane)
+	}
 }
 
 // Stop ends a task's steps, and takes it off its lane. Its Work is not told.

@@ -55,6 +55,7 @@ type Loop struct {
 	asleep     atomic.Bool   // that goroutine sleeps on the poller
 	parked     atomic.Int32  // waiters that need someone else to drive
 	attention  atomic.Bool   // work was queued since the last pass began
+	posted     atomic.Bool   // tasks is not empty, which spares most passes the mutex
 	stopping   atomic.Bool
 	prompted   atomic.Int64 // the time of a Prompt that no Wait has followed yet, or 0
 	slowCaller atomic.Bool  // the last Wait came long after its Prompt
@@ -118,6 +119,7 @@ func (l *Loop) Post(f func()) {
 	}
 	l.mu.Lock()
 	l.tasks = append(l.tasks, f)
+	l.posted.Store(true)
 	l.mu.Unlock()
 	if !l.Scheduled() {
 		l.Schedule()
@@ -147,15 +149,19 @@ func (l *Loop) RunTasks() bool { return l.attention.Load() && l.runTasks() }
 
 func (l *Loop) runTasks() bool {
 	l.attention.Store(false)
+	if !l.posted.Load() {
+		return false
+	}
 	l.mu.Lock()
+	l.posted.Store(false)
 	l.running, l.tasks = l.tasks, l.running[:0]
 	l.mu.Unlock()
 	for i, f := range l.running {
 		l.running[i] = nil
 		f()
 	}
-	l.heavy = l.heavy || len(l.running) > 0
-	return len(l.running) > 0
+	l.heavy = true
+	return true
 }
 
 // arm prepares every link for sleep, and reports whether work turned up meanwhile.

@@ -112,9 +112,8 @@ func (e *Engine) Frame(r *channel.Rail, kind channel.Kind, f channel.Fields, bod
 // Advance implements [channel.Transfers]. It moves about one piece's worth of bytes on each lane.
 func (e *Engine) Advance() (worked, idle bool) {
 	if e.conn.Up() {
-		if e.conn.Err() == nil && (e.queued.first != nil || e.retries.len() > 0) && e.startPieces() {
-			worked = true
-			e.node.Loop.MarkHeavy()
+		if e.conn.Err() == nil && (e.queued.first != nil || e.retries.len() > 0) {
+			worked = e.startPieces()
 		}
 		for _, l := range e.lanes {
 			worked = l.pump() || worked

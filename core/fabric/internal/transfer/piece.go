@@ -34,6 +34,9 @@ const (
 	copyingPool          // the peer copies the piece out of this process's pool
 )
 
+// heavyCopy is the size from which a copy takes so long that reading the clock after it costs nothing noticeable.
+const heavyCopy = 32 << 10
+
 // startPieces cuts queued transfers into pieces, as far as credit allows, and reports whether it got anywhere.
 func (e *Engine) startPieces() (worked bool) {
 	for ; e.retries.len() > 0; worked = true {
@@ -64,6 +67,9 @@ func (e *Engine) startPieces() (worked bool) {
 				t.err, mem = err, t.rest
 			}
 			copied += len(mem)
+			if copied >= heavyCopy || t.gpu != nil {
+				e.node.Loop.MarkHeavy()
+			}
 			e.node.counters.mapped.Add(int64(len(mem)))
 		default:
 			l := e.laneFor(len(mem), t)
@@ -86,6 +92,7 @@ func (e *Engine) startPieces() (worked bool) {
 }
 
 func (l *lane) start(pc piece) {
+	l.engine.node.Loop.MarkHeavy()
 	pc.lane = l
 	l.load += pc.size
 	if l.rail.Index > 0 {

@@ -70,13 +70,8 @@ func (r *role) dying() bool {
 	return slices.ContainsFunc(r.sent, func(s os.Signal) bool { return s != syscall.SIGSTOP })
 }
 
-// A process may give up with one of these errors, because of a fault in another.
-var (
-	// A server that is told to stop cannot write a checkpoint without the other.
-	lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
-
-	joinFailed = regexp.MustCompile(`^$`)
-)
+// lastCheckpointFailed is the one error with which a process may end: a server that is told to stop cannot write a checkpoint without the other.
+var lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
 
 // checkExit checks that the role's process had a reason to end as it did. The caller holds the role's mutex.
 func (f *faultJob) checkExit(r *role) {
@@ -91,7 +86,7 @@ func (f *faultJob) checkExit(r *role) {
 	case status.ExitStatus() == 0:
 		expected = terminated
 	case status.ExitStatus() == 1:
-		expected = terminated && lastCheckpointFailed.MatchString(log) || joinFailed.MatchString(log)
+		expected = terminated && lastCheckpointFailed.MatchString(log)
 	}
 	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }

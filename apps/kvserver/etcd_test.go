@@ -18,6 +18,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
+	kvetcd "github.com/pinion-ps/pinion/kv/etcd"
 	"github.com/pinion-ps/pinion/providers/all"
 )
 
@@ -59,7 +60,7 @@ func TestDeployInEtcdNoProcessIsNeeded(t *testing.T) {
 	defer cancel()
 	workers := make([]*kv.Worker, 2)
 	join := func(rank int) {
-		w, err := kv.Join(ctx, kv.Config{Scheduler: j.addr, Token: "test", Rank: &rank, Providers: all.Providers()})
+		w, err := kv.Join(ctx, kv.Config{Etcd: kvetcd.Dial, Scheduler: j.addr, Token: "test", Rank: &rank, Providers: all.Providers()})
 		if workers[rank] = w; assert.NoError(t, err) {
 			t.Cleanup(func() { assert.NoError(t, w.Close()) })
 		}

@@ -70,13 +70,19 @@ func (r *role) dying() bool {
 	return slices.ContainsFunc(r.sent, func(s os.Signal) bool { return s != syscall.SIGSTOP })
 }
 
-// lastCheckpointFailed is the one error with which a process may end: a server that is told to stop cannot write a checkpoint without the other.
-var lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
+// These are the only errors with which a process may end.
+var (
+	// A server that is told to stop cannot write a checkpoint without the other.
+	lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
+	// A process cannot join through a service that is struck while it shakes hands.
+	joinFailed = regexp.MustCompile(`connect to (the scheduler|server \d) at .*(it did not answer for|closed the connection|connection reset|broken pipe)`)
+)
 
 // checkExit checks that the role's process had a reason to end as it did. The caller holds the role's mutex.
 func (f *faultJob) checkExit(r *role) {
 	status, log := r.cmd.ProcessState.Sys().(syscall.WaitStatus), r.log.String()[r.logged:]
 	terminated := slices.Contains(r.sent, os.Signal(syscall.SIGTERM))
+	lastWords := log[max(len(log)-300, 0):]
 	var expected bool
 	switch {
 	case status.Signaled():
@@ -86,7 +92,7 @@ func (f *faultJob) checkExit(r *role) {
 	case status.ExitStatus() == 0:
 		expected = terminated
 	case status.ExitStatus() == 1:
-		expected = terminated && lastCheckpointFailed.MatchString(log)
+		expected = terminated && lastCheckpointFailed.MatchString(log) || joinFailed.MatchString(lastWords)
 	}
 	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }

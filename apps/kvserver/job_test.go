@@ -150,12 +150,19 @@ func (j *job) until(what string, done func() bool) {
 	}
 }
 
+// vacancies holds the addresses that vacantAddr has returned. The kernel may offer one again while it is unused.
+var vacancies sync.Map
+
 // vacantAddr is on a loopback address that the other tests neither listen on nor dial from.
 func vacantAddr(t testing.TB) string {
-	l, err := net.Listen("tcp", "127.0.0.2:0")
-	require.NoError(t, err)
-	require.NoError(t, l.Close())
-	return l.Addr().String()
+	for {
+		l, err := net.Listen("tcp", "127.0.0.2:0")
+		require.NoError(t, err)
+		require.NoError(t, l.Close())
+		if _, taken := vacancies.LoadOrStore(l.Addr().String(), true); !taken {
+			return l.Addr().String()
+		}
+	}
 }
 
 type output struct {

@@ -12,11 +12,12 @@ require (
 require (
 	go.uber.org/goleak v1.3.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/text v0.45.0 // indirect
 )
 
 require (
 	github.com/Mellanox/rdmamap v1.2.0
-	github.com/pinion-ps/pinion/core v0.1.0
+	github.com/pinion-ps/pinion/core v0.0.0-20261229142533-22dbfae4c5a3
 	github.com/vishvananda/netlink v1.3.1
 	github.com/vishvananda/netns v0.0.5 // indirect
 )

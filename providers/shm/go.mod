@@ -3,7 +3,7 @@ module github.com/pinion-ps/pinion/providers/shm
 go 1.26.0
 
 require (
-	github.com/pinion-ps/pinion/core v0.1.0
+	github.com/pinion-ps/pinion/core v0.0.0-20261229142533-22dbfae4c5a3
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/sys v0.51.0
 )
@@ -12,4 +12,5 @@ require (
 	github.com/dustin/go-humanize v1.1.0 // indirect
 	go.uber.org/goleak v1.3.0 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/text v0.45.0 // indirect
 )

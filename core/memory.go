@@ -121,6 +121,10 @@ type Device struct {
 
 	// Free is true if its registrations lock no page, and so cost no budget.
 	Free bool
+
+	// Acks is true if [RemoteWriter.Written] counts a write only once the peer's device has
+	// acknowledged it. Otherwise a failover could lose the write, so the fabric asks the peer.
+	Acks bool
 }
 
 // Keys are what a device needs to reach pinned memory.

@@ -140,6 +140,26 @@ func TestNothingIsLostOrRepeatedWhenLinksAreCut(t *testing.T) {
 	}
 }
 
+// The link is cut when the server counts its write as done, and the client has not yet received it.
+func TestAWriteThatHasNotLandedSurvivesAFailover(t *testing.T) {
+	t.Parallel()
+	network := &testnet.Network{Rails: 1, Buffered: true}
+	c := newCustomer(t, Config{Providers: []core.Provider{network}})
+	mem, free := c.buffer(64<<10, true)
+	defer free()
+	clear(mem)
+	// The second pass finds the buffer pinned, so its grant carries a key.
+	for pass, want := range []byte{0xff, 0} {
+		if pass == 1 {
+			network.CutAtWriteTo(mem)
+		}
+		src, dst := &Grant{Memory: mem}, &Grant{Memory: mem, Writable: true}
+		require.NoError(t, errors.Join(c.post(nil, src, dst), src.Wait(t.Context()), dst.Wait(t.Context())))
+		require.Equal(t, len(mem), bytes.Count(mem, []byte{want}), "pass %d", pass)
+	}
+	assert.EqualValues(t, 1, c.Stats().Moves)
+}
+
 func (c *customer) requireWorks() {
 	c.t.Helper()
 	require.NoError(c.t, c.invert(rand.New(rand.NewPCG(1, 1))))

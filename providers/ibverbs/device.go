@@ -288,7 +288,7 @@ func (d *device) close() (err error) {
 }
 
 func (d *device) Device() core.Device {
-	return core.Device{Name: d.name, Node: d.node, MaxRegion: d.verbs.MaxRegion, Least: d.least.Load()}
+	return core.Device{Name: d.name, Node: d.node, MaxRegion: d.verbs.MaxRegion, Least: d.least.Load(), Acks: true}
 }
 
 func (d *device) Register(mem []byte) (core.Registration, error) {

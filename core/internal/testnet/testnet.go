@@ -21,13 +21,15 @@ const depth, slotSize = 16, 8 << 10
 
 // A Network is a provider whose peers all share it.
 type Network struct {
-	Rails int
+	Buffered bool // a remote write counts as written before it lands, as between plugins that emulate it
+	Rails    int
 
 	mu      sync.Mutex
 	waiting map[string]*link // for their other end
 	links   []*link
 	made    int
 	down    bool
+	doomed  uint64 // the address of a write that will cut its link
 }
 
 // Name implements [core.Provider].
@@ -47,6 +49,13 @@ func (n *Network) Cut(choice int, silent bool) {
 			l.ring()
 		}
 	}
+}
+
+// CutAtWriteTo makes the next remote write to the start of mem fail its link just before it would land.
+func (n *Network) CutAtWriteTo(mem []byte) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.doomed = testmem.Address(mem)
 }
 
 // SetDown decides whether new links can be made.
@@ -134,10 +143,13 @@ func (l *link) String() string            { return fmt.Sprint("test card ", l.nu
 func (l *link) Rails() []core.Link        { return l.rails }
 func (l *link) Fd() int                   { return l.fd }
 func (l *link) Registrar() core.Registrar { return l }
-func (l *link) Device() core.Device       { return core.Device{Name: l.String(), Node: core.NoNode} }
 func (*link) Poll()                       {}
 func (*link) Arm()                        {}
 func (l *link) Ack()                      { _, _ = unix.Read(l.fd, make([]byte, 8)) }
+
+func (l *link) Device() core.Device {
+	return core.Device{Name: l.String(), Node: core.NoNode, Acks: !l.Buffered}
+}
 
 func (l *link) ring() {
 	if l.fd >= 0 {
@@ -155,6 +167,10 @@ func (l *link) Read(p []byte) (n int, err error) {
 			if n, op.bytes = n+copied, op.bytes[copied:]; len(op.bytes) > 0 {
 				break
 			}
+		} else if op.addr == l.doomed {
+			l.doomed, l.cut, l.peer.cut, l.err = 0, true, true, fmt.Errorf("%s was cut", l)
+			l.ring()
+			break
 		} else if err = l.land(*op); err != nil {
 			return 0, err
 		}
@@ -176,7 +192,9 @@ func (l *link) land(op operation) error {
 	if copy(within(l.regions[op.key], op.addr, len(op.bytes)), op.bytes) == 0 {
 		return core.Errorf(core.ErrProtocol, "a write to memory that is not pinned on %s", l)
 	}
-	l.peer.written++
+	if !l.Buffered {
+		l.peer.written++
+	}
 	return nil
 }
 
@@ -209,7 +227,15 @@ func (l *link) WriteRemote(src []byte, local, addr, remote uint64) (bool, error)
 	if within(l.regions[local], testmem.Address(src), len(src)) == nil {
 		return false, core.Errorf(core.ErrProtocol, "a write from memory that is not pinned on %s", l)
 	}
-	return l.post(operation{src, addr, remote}), l.err
+	if l.Buffered {
+		src = slices.Clone(src)
+	}
+	started := l.post(operation{src, addr, remote})
+	if started && l.Buffered {
+		l.written++
+		l.ring()
+	}
+	return started, l.err
 }
 
 func (l *link) Written() uint64 {

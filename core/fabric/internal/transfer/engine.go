@@ -51,6 +51,10 @@ type Engine struct {
 	// a failover could lose its bytes, or a message on the first rail could overtake them.
 	acksPuts bool
 
+	// trustsWritten is true if a remote write on the first rail is safe once the link counts it as
+	// written. Only then may a put use its grant's key, for which the peer sends no acknowledgement.
+	trustsWritten bool
+
 	grants    []grant
 	freeSlots []uint32
 	windows   []window
@@ -75,6 +79,8 @@ func (e *Engine) Attach() {
 		e.lanes = append(e.lanes, &lane{engine: e, rail: r})
 	}
 	e.acksPuts = e.conn.Replaceable || len(e.lanes) > 1
+	writer := e.conn.First.Writer
+	e.trustsWritten = !e.conn.Replaceable || writer != nil && writer.Registrar().Device().Acks
 }
 
 // Frame implements [channel.Transfers].

@@ -179,7 +179,7 @@ func (l *lane) startPut(pc piece) {
 	}
 	switch {
 	case pc.lease == nil:
-	case w.flags&flagKeyed != 0 && l.rail.Index == 0 && w.where[2] == l.engine.conn.Epoch():
+	case w.flags&flagKeyed != 0 && l.rail.Index == 0 && l.engine.trustsWritten && w.where[2] == l.engine.conn.Epoch():
 		pc.addr, pc.key = w.where[0]+uint64(pc.offset), w.where[1]
 	default:
 		pc.step = awaitingKey

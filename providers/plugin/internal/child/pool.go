@@ -58,7 +58,7 @@ func (p *pool) describe(r core.Registrar) protocol.Device {
 		id := p.last.Add(1)
 		p.numbers[r], p.devices[id] = id, r
 	}
-	return protocol.Device{ID: p.numbers[r], Name: d.Name, Node: d.Node, MaxRegion: d.MaxRegion, Least: d.Least, Free: d.Free}
+	return protocol.Device{ID: p.numbers[r], Name: d.Name, Node: d.Node, MaxRegion: d.MaxRegion, Least: d.Least, Free: d.Free, Acks: d.Acks}
 }
 
 // A claim is a lease or a charge. The answer to one is always waited for, so that both

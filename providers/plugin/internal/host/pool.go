@@ -148,7 +148,7 @@ type device struct {
 
 func (d *device) Device() core.Device {
 	s := d.described.Load()
-	return core.Device{Name: s.Name, Node: s.Node, MaxRegion: s.MaxRegion, Least: s.Least, Free: s.Free, Process: int(d.process.pid.Load())}
+	return core.Device{Name: s.Name, Node: s.Node, MaxRegion: s.MaxRegion, Least: s.Least, Free: s.Free, Acks: s.Acks, Process: int(d.process.pid.Load())}
 }
 
 func (d *device) Register(mem []byte) (core.Registration, error) {

@@ -132,6 +132,7 @@ type Device struct {
 	MaxRegion int64  `json:"max_region"`
 	Least     int64  `json:"least"`
 	Free      bool   `json:"free"`
+	Acks      bool   `json:"acks"`
 }
 
 // A Place is core.Place.

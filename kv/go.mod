@@ -6,8 +6,8 @@ require (
 	github.com/agnivade/levenshtein v1.2.2
 	github.com/dustin/go-humanize v1.1.0
 	github.com/pelletier/go-toml/v2 v2.4.3
-	github.com/pinion-ps/pinion/core v0.0.0-20261229142533-22dbfae4c5a3
-	github.com/pinion-ps/pinion/mempool v0.0.0-20261229142550-5b71a20bf756
+	github.com/pinion-ps/pinion/core v0.0.0-20261229143338-6b326a3eacf9
+	github.com/pinion-ps/pinion/mempool v0.0.0-20261229143348-b5d5babd8b81
 	github.com/prometheus/client_golang v1.25.0
 	github.com/spf13/pflag v1.0.10
 	github.com/stretchr/testify v1.12.1

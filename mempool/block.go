@@ -13,7 +13,8 @@ import (
 type block struct {
 	state  atomic.Uint64 // the generation, then the bits below
 	region *region
-	offset int
+	index  uint16 // in its region
+	listed bool   // its slab has a hint for it; guarded by the pool's mutex
 }
 
 // A block is free when the low half of its state is zero.
@@ -25,6 +26,8 @@ const (
 	nextGeneration = 1 << 32
 )
 
+func (b *block) isFree() bool { return uint32(b.state.Load()) == 0 }
+
 // claim takes the block if it is free.
 func (b *block) claim() (generation uint32, ok bool) {
 	s := b.state.Load()
@@ -35,7 +38,7 @@ func (b *block) Memory(generation uint32) []byte {
 	if uint32(b.state.Load()>>32) != generation {
 		return nil
 	}
-	return b.region.mem[b.offset:][:b.region.blockSize]
+	return b.region.mem[int(b.index)*b.region.blockSize:][:b.region.blockSize]
 }
 
 func (b *block) Free(generation uint32) error {
@@ -79,7 +82,7 @@ func (b *block) recycle() {
 		findable = p.pushCached(procPin(), r.class, b)
 		procUnpin()
 	}
-	// Pairs with AllocWait: either it finds the block free, or this finds its flag.
+	// Pairs with AllocWait and tighten: either it finds the block free, or this finds its flag.
 	if !findable || p.detour.Load() != 0 {
 		p.recycle(b)
 	}
@@ -94,8 +97,10 @@ func (p *Pool) recycle(b *block) {
 		p.retire(r)
 	case r.tier == slabTier:
 		p.listBlock(b)
+		p.noteFreed(r)
 	default:
 		p.listExtent(r)
+		p.noteFreed(r)
 	}
 	p.serveWaiters()
 }

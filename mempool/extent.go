@@ -14,7 +14,7 @@ func (r *region) fits(n int) bool { return n <= len(r.mem) && len(r.mem)-n <= n/
 
 func (p *Pool) takeExtent(n int) (*block, uint32, error) {
 	if int64(n) > p.limit {
-		return nil, 0, p.errLimit(n)
+		return nil, 0, p.errLimit(int64(n))
 	}
 	for i := p.idleIndex(n); i < len(p.idle) && p.idle[i].fits(n); {
 		r := p.idle[i]

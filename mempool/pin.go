@@ -149,6 +149,8 @@ func (p *pin) release() {
 func (p *Pool) retireIfDue(r *region) {
 	if r.tier == reserveTier || r.tier == ownTier || p.isClosed() {
 		p.retire(r)
+	} else {
+		p.noteFreed(r)
 	}
 }
 

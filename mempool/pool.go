@@ -19,6 +19,7 @@
 // allocation reuses a freed extent of about its size, pages and pins included,
 // or makes one; the latest is found with no lock. At the pool's limit,
 // unused regions are given up to make room, and then [Pool.AllocWait] waits its turn.
+// A slab that a few buffers keep in use can be emptied by their owner, with [Pool.Compact].
 //
 // A transfer takes a hold on the block, which keeps it from being reused even if
 // it is freed, and asks for a lease. If the region has a pin, that is all. If not,
@@ -54,8 +55,8 @@ import (
 
 // Config sets a pool's limits. The zero Config follows the machine.
 type Config struct {
-	// Limit caps the slabs and extents. The default is the machine's memory, or
-	// seven eighths of the cgroup's limit if that is less.
+	// Limit caps the slabs, the extents and what [Pool.Account] counts. The default
+	// is the machine's memory, or seven eighths of the cgroup's limit if that is less.
 	Limit int64
 
 	// PinBudget caps what is pinned. The default is the memlock limit, less what
@@ -81,6 +82,7 @@ type Config struct {
 const (
 	closed = 1 << iota
 	waiting
+	tight
 	debugging
 )
 
@@ -110,6 +112,10 @@ type Pool struct {
 	devices []core.Registrar // one for each reserve
 	waiters []*waiter
 	traces  map[*block]trace // nil unless debugging
+
+	heap       int64                // counted by Account
+	freed      map[*region]struct{} // while the pool is tight, the regions that may have become unused
+	tightTicks int                  // until it stops being tight
 
 	waits, refusedHints int64
 	hintsLogged         []string
@@ -206,7 +212,7 @@ func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.waiters) > 0 && n > 0 {
-		return core.Buffer{}, p.errLimit(n)
+		return core.Buffer{}, p.errLimit(int64(n))
 	}
 	return p.take(n, p.trace())
 }
@@ -226,8 +232,10 @@ func (p *Pool) take(n int, from trace) (core.Buffer, error) {
 		take = p.takeBlock
 	}
 	b, generation, err := take(n)
-	if errors.Is(err, core.ErrPoolLimit) {
-		p.trim(0)
+	if errors.Is(err, core.ErrPoolLimit) && p.tighten() {
+		b, generation, err = take(n)
+	}
+	if errors.Is(err, core.ErrPoolLimit) && p.reclaim() {
 		b, generation, err = take(n)
 	}
 	if err != nil {
@@ -235,12 +243,6 @@ func (p *Pool) take(n int, from trace) (core.Buffer, error) {
 	}
 	p.record(b, generation, n, from)
 	return core.NewBuffer(b, generation, n), nil
-}
-
-func (p *Pool) errLimit(n int) error {
-	return core.Errorf(core.ErrPoolLimit, "allocate %s: the pool holds %s, and its limit is %s",
-		size(int64(n)), size(p.bytes[slabTier]+p.bytes[extentTier]), size(p.limit)).
-		Fix("raise --pool-limit, or keep fewer tensors in this process")
 }
 
 func size(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
@@ -322,4 +324,5 @@ func (p *Pool) tick() {
 	// Another library may have pinned more, and be short of room.
 	p.evict(p.budget.pinned - p.budget.current())
 	p.trim(idleTicks)
+	p.relax()
 }

@@ -1,6 +1,7 @@
 package mempool
 
 import (
+	"container/list"
 	"slices"
 	"sync/atomic"
 
@@ -30,21 +31,20 @@ type region struct {
 
 	// These are guarded by the pool's mutex.
 	pins      []*pin
-	faulty    bool // a device cannot pin such memory
-	placed    bool // it has a NUMA node of its own
+	free      []uint16      // hints: the indexes of a slab's blocks that were freed
+	entry     *list.Element // a slab's place in its class
+	faulty    bool          // a device cannot pin such memory
+	placed    bool          // it has a NUMA node of its own
 	idleTicks int
 	uses      uint64 // the sum of the blocks' generations at the last tick
 }
 
 // Everything below is called with the pool's mutex held.
 
-// room is how much the slabs and extents may still grow.
-func (p *Pool) room() int64 { return p.limit - p.bytes[slabTier] - p.bytes[extentTier] }
-
 func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
 	n := roundUp(blockSize*count, p.account.page)
 	if t != reserveTier && int64(n) > p.room() {
-		return nil, p.errLimit(n)
+		return nil, p.errLimit(int64(n))
 	}
 	s, offset, err := p.takeSpace(roundUp(n, granule))
 	if err != nil {
@@ -54,7 +54,7 @@ func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
 	if t != reserveTier {
 		r.blocks = make([]block, count)
 		for i := range r.blocks {
-			r.blocks[i].region, r.blocks[i].offset = r, i*blockSize
+			r.blocks[i].region, r.blocks[i].index = r, uint16(i)
 		}
 	}
 	s.mark(r, r)
@@ -76,6 +76,7 @@ func (p *Pool) trim(ticks int) {
 			p.retire(r)
 		}
 	}
+	p.forgetDead()
 	p.unmapIfDone()
 }
 
@@ -112,6 +113,7 @@ func (p *Pool) retire(r *region) {
 	}
 	p.bytes[r.tier] -= int64(len(r.mem))
 	delete(p.regions, r)
+	delete(p.freed, r)
 	p.unmapIfDone()
 }
 

@@ -1,8 +1,8 @@
 package mempool
 
 import (
+	"container/list"
 	"math/bits"
-	"slices"
 )
 
 // Size classes are multiples of 64 up to 256, and then four to each doubling, so
@@ -17,7 +17,10 @@ const (
 	slabsInBudget = 16
 	maxSlabBlocks = 4096
 
-	// searchFrom is the block size from which looking through a class costs less
+	// slabsInLimit keeps a partly filled slab of every class to a twentieth of the limit.
+	slabsInLimit = 1024
+
+	// searchFrom is the block size from which looking through all caches costs less
 	// than pinning a slab that it does not need.
 	searchFrom = 64 << 10
 )
@@ -36,74 +39,83 @@ func classSize(class int) int {
 }
 
 type class struct {
-	free  []*block // hints
-	slabs []*region
-	next  int // the size of the next slab
+	slabs list.List // of *region; those that have hints come first
+	next  int       // the size of the next slab
 }
 
 // Everything below is called with the pool's mutex held.
 
 func (p *Pool) takeBlock(n int) (*block, uint32, error) {
 	index := classOf(n)
-	c := &p.classes[index]
 	for {
-		for last := len(c.free) - 1; last >= 0; last-- {
-			b := c.free[last]
-			c.free[last], c.free = nil, c.free[:last]
-			if generation, ok := b.claim(); ok {
-				return b, generation, nil
-			}
+		if b, generation := p.classes[index].claimListed(); b != nil {
+			return b, generation, nil
 		}
 		if classSize(index) >= searchFrom {
-			if b, generation := c.search(); b != nil {
+			if b, generation := p.claimCached(index); b != nil {
 				return b, generation, nil
 			}
 		}
 		if err := p.addSlab(index); err != nil {
-			if b, generation := c.search(); b != nil {
-				return b, generation, nil
-			}
 			return nil, 0, err
 		}
 	}
 }
 
-// search finds a free block that lies in some processor's cache.
-func (c *class) search() (*block, uint32) {
-	for _, r := range c.slabs {
-		for i := range r.blocks {
-			if generation, ok := r.blocks[i].claim(); ok {
-				return &r.blocks[i], generation
-			}
+// claimListed follows the class's hints until one leads to a free block.
+func (c *class) claimListed() (*block, uint32) {
+	for c.slabs.Len() > 0 {
+		r := c.slabs.Front().Value.(*region)
+		last := len(r.free) - 1
+		if last < 0 {
+			break
+		}
+		b := &r.blocks[r.free[last]]
+		b.listed, r.free = false, r.free[:last]
+		if last == 0 {
+			c.slabs.MoveToBack(r.entry)
+		}
+		if generation, ok := b.claim(); ok {
+			return b, generation
 		}
 	}
 	return nil, 0
 }
 
+// addSlab takes no account of the room that is left, so what a set of buffers
+// takes from a fresh pool does not depend on their order.
 func (p *Pool) addSlab(index int) error {
 	c, blockSize := &p.classes[index], classSize(index)
-	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.share()/slabsInBudget, p.room()/4))
+	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.share()/slabsInBudget, p.limit/slabsInLimit))
 	count := max(1, max(granule, min(c.next, most))/blockSize)
 	r, err := p.addRegion(slabTier, blockSize, count)
 	if err != nil {
 		return err
 	}
-	r.class = index
-	c.slabs, c.next = append(c.slabs, r), 2*max(granule, len(r.mem))
-	for i := range slices.Backward(r.blocks) {
-		c.free = append(c.free, &r.blocks[i])
-	}
+	r.class, r.free, r.entry = index, make([]uint16, 0, count), c.slabs.PushFront(r)
+	c.next = 2 * max(granule, len(r.mem))
+	p.listFree(r)
 	return nil
 }
 
+// listFree gives every free block of a slab a hint.
+func (p *Pool) listFree(r *region) {
+	for i := len(r.blocks) - 1; i >= 0; i-- {
+		if b := &r.blocks[i]; b.isFree() {
+			p.listBlock(b)
+		}
+	}
+}
+
 func (p *Pool) listBlock(b *block) {
-	c := &p.classes[b.region.class]
-	c.free = append(c.free, b)
+	if r := b.region; !b.listed {
+		b.listed, r.free = true, append(r.free, b.index)
+		p.classes[r.class].slabs.MoveToFront(r.entry)
+	}
 }
 
 func (p *Pool) unlistSlab(r *region) {
 	c := &p.classes[r.class]
-	c.slabs = slices.DeleteFunc(c.slabs, func(s *region) bool { return s == r })
-	c.free = slices.DeleteFunc(c.free, func(b *block) bool { return b.region == r })
+	c.slabs.Remove(r.entry)
 	c.next /= 2
 }

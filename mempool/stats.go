@@ -11,6 +11,9 @@ type Stats struct {
 
 	Limit int64
 
+	// Heap is what [Pool.Account] has counted towards Limit.
+	Heap int64
+
 	// Pinned is the sum over the tiers, and Queues: what a card has pinned for itself.
 	Pinned, Queues, PinnedPeak, PinBudget int64
 
@@ -43,7 +46,8 @@ func (p *Pool) Stats() Stats {
 	}
 	b := &p.budget
 	return Stats{
-		Reserve: tiers[reserveTier], Slabs: tiers[slabTier], Extents: tiers[extentTier], Registered: tiers[ownTier], GPU: gpu, Limit: p.limit,
+		Reserve: tiers[reserveTier], Slabs: tiers[slabTier], Extents: tiers[extentTier], Registered: tiers[ownTier], GPU: gpu,
+		Limit: p.limit, Heap: p.heap,
 		Pinned: b.pinned, Queues: b.queues, PinnedPeak: b.peak, PinBudget: b.current(), Pinnable: pinnable,
 		Registrations: b.registrations, Evictions: b.evictions, Refusals: b.refusals, Waits: p.waits, RefusedHints: p.refusedHints,
 	}

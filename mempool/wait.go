@@ -59,7 +59,7 @@ func (p *Pool) dismiss(w *waiter, why error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if i := slices.Index(p.waiters, w); i >= 0 {
-		w.err = fmt.Errorf("%w while waiting to %w", why, p.errLimit(w.size))
+		w.err = fmt.Errorf("%w while waiting to %w", why, p.errLimit(int64(w.size)))
 		if p.waiters = slices.Delete(p.waiters, i, i+1); len(p.waiters) == 0 {
 			p.detour.And(^uint32(waiting))
 		}

@@ -44,18 +44,19 @@ type Loop struct {
 	// Poller has the descriptors that end the loop's sleep. It is for the driver.
 	Poller *Poller
 
-	links     Links
-	alarm     *alarm // ends the background goroutine's standby
-	oneThread bool
-	spinTime  time.Duration
+	links    Links
+	alarm    *alarm // ends the background goroutine's standby
+	threads  int32  // GOMAXPROCS
+	spinTime time.Duration
 
 	owner      atomic.Uint64 // grows by one when the loop is taken or given up, so it is odd while someone drives
 	background atomic.Bool   // the driver is the background goroutine
 	wanted     atomic.Bool   // a waiter asks that goroutine to step aside
 	asleep     atomic.Bool   // that goroutine sleeps on the poller
-	parked     atomic.Int32  // waiters that need someone else to drive
-	attention  atomic.Bool   // work was queued since the last pass began
-	posted     atomic.Bool   // tasks is not empty, which spares most passes the mutex
+	waiters    atomic.Int32
+	parked     atomic.Int32 // waiters that need someone else to drive
+	attention  atomic.Bool  // work was queued since the last pass began
+	posted     atomic.Bool  // tasks is not empty, which spares most passes the mutex
 	stopping   atomic.Bool
 	prompted   atomic.Int64 // the time of a Prompt that no Wait has followed yet, or 0
 	slowCaller atomic.Bool  // the last Wait came long after its Prompt
@@ -84,7 +85,7 @@ func (l *Loop) Start(links Links, interval, spinTime time.Duration) (err error) 
 	if l.alarm, err = newAlarm(); err != nil {
 		return errors.Join(err, l.Poller.close())
 	}
-	l.links, l.oneThread, l.spinTime = links, runtime.GOMAXPROCS(0) == 1, spinTime
+	l.links, l.threads, l.spinTime = links, int32(runtime.GOMAXPROCS(0)), spinTime
 	l.kick, l.stopped = make(chan struct{}, 1), make(chan struct{})
 	// The next tick is scheduled only when this one has run. So the time during which
 	// this process was stopped or busy does not count as its peers' silence.

@@ -3,6 +3,7 @@ package progress
 import (
 	"context"
 	"runtime"
+	"sync/atomic"
 	"time"
 )
 
@@ -51,6 +52,13 @@ func (l *Loop) acquire() bool {
 
 func (l *Loop) release() { l.owner.Add(1) }
 
+// awaited counts the loops of this process that have a waiter.
+var awaited atomic.Int32
+
+// crowded reports whether the nodes of this process could spin on all of Go's threads. Go looks for a
+// sleeper's reply only on a thread that has nothing to run, so a few nodes would keep the rest waiting for milliseconds.
+func (l *Loop) crowded() bool { return awaited.Load() >= max(l.threads, 2) }
+
 // A spinner paces one stretch of driving.
 type spinner struct {
 	idleSince time.Duration // zero while there is work
@@ -65,6 +73,9 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		s.idleSince = 0
 	} else {
 		s.busySince = 0
+	}
+	if !worked && l.crowded() {
+		return false, true
 	}
 	// Reading the clock costs more than a pass over idle rings.
 	if l.passes++; l.passes%32 != 0 && !l.contended && !l.heavy {
@@ -102,7 +113,7 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		if l.contended = away > slowYield; l.contended && away < longYield {
 			s.idleSince += away - yieldCost
 		}
-		if l.oneThread {
+		if l.threads == 1 {
 			runtime.Gosched()
 		}
 	}
@@ -132,13 +143,28 @@ func (l *Loop) Wait(ctx context.Context, s *Signal) error {
 	if s.take() {
 		return nil
 	}
+	counted := false // A wait that is over within a few passes is not counted, which spares it 10 ns.
+	count := func() {
+		if !counted && l.waiters.Add(1) == 1 {
+			awaited.Add(1)
+		}
+		counted = true
+	}
+	defer func() {
+		if counted && l.waiters.Add(-1) == 0 {
+			awaited.Add(-1)
+		}
+	}()
 	if l.acquire() || l.takeOver(s) {
 		// This goroutine will consume the events that the background goroutine sleeps on.
 		l.endSleep()
 		var spinner spinner
 		for s.state.Load() != signalFired {
-			if spin, check := spinner.step(l); !spin || check && (ctx.Err() != nil || l.stopping.Load()) {
+			spin, check := spinner.step(l)
+			if !spin || check && (ctx.Err() != nil || l.stopping.Load()) {
 				break
+			} else if check && spinner.idleSince != 0 {
+				count()
 			}
 		}
 		l.release()
@@ -149,6 +175,7 @@ func (l *Loop) Wait(ctx context.Context, s *Signal) error {
 		}
 		return nil
 	}
+	count()
 	return l.park(ctx, s)
 }
 

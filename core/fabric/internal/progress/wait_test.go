@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"runtime"
 	"testing"
 	"time"
 
@@ -23,6 +24,25 @@ func TestServingLeavesNoKickToEndTheNextStandby(t *testing.T) {
 		l.Post(func() { kicks <- len(l.kick) })
 	})
 	require.Zero(t, <-kicks)
+}
+
+func TestNodesThatWouldSpinOnEveryThreadSleepInstead(t *testing.T) {
+	loops := make([]Loop, max(runtime.GOMAXPROCS(0), 2))
+	signals, done := make([]Signal, len(loops)), make(chan error)
+	for i := range loops {
+		l := &loops[i]
+		require.NoError(t, l.Start(noLinks{l}, time.Hour, time.Hour))
+		defer func() { require.NoError(t, l.Stop()) }()
+		go func() { done <- l.Wait(t.Context(), &signals[i]) }()
+	}
+	for i := range loops {
+		require.Eventually(t, func() bool { return loops[i].parked.Load() == 1 && loops[i].asleep.Load() }, time.Minute, time.Millisecond)
+	}
+	for i := range loops {
+		signals[i].Fire()
+		require.NoError(t, <-done)
+	}
+	require.Zero(t, awaited.Load())
 }
 
 func TestAnAlarmRingsForItsLastSetting(t *testing.T) {

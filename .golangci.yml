@@ -93,7 +93,7 @@ linters:
             - {pkg: net, desc: the storage knows no network}
             - {pkg: github.com/pinion-ps/pinion/core/fabric, desc: the storage knows no network}
         state-machines:
-          files: ["${config-path}/kv/internal/{membership,session}/**", "${config-path}/core/fabric/internal/failover/**", "!$test"]
+          files: ["${config-path}/kv/internal/{commit,membership,session}/**", "${config-path}/core/fabric/internal/failover/**", "!$test"]
           list-mode: lax
           deny:
             - {pkg: context, desc: a state machine does not block}

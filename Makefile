@@ -3,7 +3,7 @@
 
 SUITES := race allocs verbs-short verbs large deploy gpu peers example python arm64 release nocgo vet-arm64 real-gpu long
 
-.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults fuzz compare compare-python compare-tables hardware clean
+.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults test-soak fuzz compare compare-python compare-store compare-tables hardware clean
 
 # tools/test decides what runs beside what, because tests that wait on a peer should not compete for the cores.
 .NOTPARALLEL:
@@ -52,6 +52,9 @@ $(SUITES:%=test-%):
 test-faults:
 	FAULTS=$(or $(FAULTS),1000) go test -v -count=1 -timeout 0 -run TestFaults ./apps/kvserver
 
+test-soak:
+	SOAK=$(or $(SOAK),600) go test -v -count=1 -timeout 0 -tags long -run TestLargeSoak ./apps/kvserver
+
 fuzz:
 	tools/fuzz
 
@@ -65,6 +68,10 @@ hardware: build
 compare-python:
 	@tools/setup python wheel
 	@tools/test compare-python
+
+compare-store: build
+	@tools/setup valkey
+	@tools/compare/run store
 
 compare-tables:
 	@tools/setup redis

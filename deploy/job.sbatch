@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes 4 --ntasks-per-node 8 deploy/job.sbatch python train.py
 #
-# Ranks, sizes and the scheduler's address come from Slurm. Set PINION_DATA to keep checkpoints there.
+# Ranks, sizes and the scheduler's address come from Slurm. Set PINION_DATA to keep the store there.
 #
 #SBATCH --job-name pinion
 # The tasks get slurmd's memlock limit, and not the login node's.

@@ -1,4 +1,4 @@
-# A scheduler, two servers with checkpoints, and an indexed job of four workers. First make the token:
+# A scheduler, two servers with data folders, and an indexed job of four workers. First make the token:
 #
 #   head -c 32 /dev/urandom | base64 | kubectl create secret generic pinion --from-file=token=/dev/stdin
 #

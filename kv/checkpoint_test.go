@@ -18,11 +18,22 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
-	"github.com/pinion-ps/pinion/kv/internal/wire"
-	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
 
 func durable(t *testing.T) kv.Config { return kv.Config{Data: t.TempDir(), DebugPool: true} }
+
+// unlogged keeps checkpoints alone.
+func unlogged(t *testing.T) kv.Config {
+	cfg := durable(t)
+	cfg.Durability = kv.DurabilityCheckpoint
+	return cfg
+}
+
+func eachDurability(t *testing.T, test func(*testing.T, kv.Config)) {
+	t.Parallel()
+	t.Run("log", func(t *testing.T) { test(t, durable(t)) })
+	t.Run("checkpoint", func(t *testing.T) { test(t, unlogged(t)) })
+}
 
 func (j *job) checkpoint(c *kv.Client) uint64 {
 	j.t.Helper()
@@ -45,7 +56,7 @@ func (j *job) restart(rank int) {
 }
 
 // train uses every kind of state that a checkpoint must keep, and gives all the values afterwards.
-func (j *job) train(c *kv.Client, step int) (all []kv.Tensor) {
+func (j *job) train(c *kv.Client, step int) []kv.Tensor {
 	j.t.Helper()
 	const length = 700_001
 	half := func(bits uint16) kv.Tensor {
@@ -64,6 +75,12 @@ func (j *job) train(c *kv.Client, step int) (all []kv.Tensor) {
 	table, ids := kv.Table{Key: "rows", Width: 48, Init: kv.Normal, Scale: 1, Seed: 5}, upTo(9000)
 	require.NoError(j.t, c.StepRows(j.ctx, table, kv.Adam(1), ids[step*500:][:6000], kv.Values[float32](ramp("", 48*6000, float32(step-2)))))
 
+	return append(j.tensors(c), kv.Wrap("rows", j.rows(c, table, ids...)))
+}
+
+// tensors pulls every stored one.
+func (j *job) tensors(c *kv.Client) (all []kv.Tensor) {
+	j.t.Helper()
 	infos, err := c.List(j.ctx)
 	require.NoError(j.t, err)
 	for _, info := range infos {
@@ -71,56 +88,110 @@ func (j *job) train(c *kv.Client, step int) (all []kv.Tensor) {
 		all = append(all, kv.Tensor{Info: info, Data: make([]byte, size)})
 	}
 	require.NoError(j.t, c.Pull(j.ctx, all...))
-	return append(all, kv.Wrap("rows", j.rows(c, table, ids...)))
+	return all
+}
+
+func requireAllSame(t testing.TB, want, got []kv.Tensor) {
+	t.Helper()
+	require.Len(t, got, len(want))
+	for i := range want {
+		require.Equal(t, want[i].Info, got[i].Info)
+		requireSame(t, want[i], got[i])
+	}
 }
 
 func TestTrainingGoesOnAlikeOnAnyNumberOfServers(t *testing.T) {
-	t.Parallel()
-	unbroken, cfg := startJob(t, 1, 1, kv.Config{}), durable(t)
+	eachDurability(t, trainingGoesOnAlike)
+}
+
+func trainingGoesOnAlike(t *testing.T, cfg kv.Config) {
+	unbroken := startJob(t, 1, 1, kv.Config{})
 	reference := unbroken.visit()
 	for step, servers := range []int{1, 3, 3, 16, 2} {
 		j := startJob(t, 1, servers, cfg)
-		want, got := unbroken.train(reference, step), j.train(j.visit(), step)
-		require.Len(t, got, len(want))
-		for i := range want {
-			require.Equal(t, want[i].Info, got[i].Info)
-			requireSame(t, want[i], got[i])
-		}
+		requireAllSame(t, unbroken.train(reference, step), j.train(j.visit(), step))
 		j.shutDown()
 	}
 	folders, _ := filepath.Glob(cfg.Data + "/checkpoint-*")
-	assert.Equal(t, []string{cfg.Data + "/checkpoint-00000004", cfg.Data + "/checkpoint-00000005"}, folders)
+	assert.Len(t, folders, 2)
 }
 
-func TestOneServersCheckpointHoldsPlainTensors(t *testing.T) {
+// The fixture was written by two servers of f2e8596.
+func TestFormat1OpensOnAnyNumberOfServers(t *testing.T) {
 	t.Parallel()
-	j := startJob(t, 1, 1, durable(t))
-	c, want := j.visit(), kv.Wrap("dense.weight", []float32{1, 2, 3, 4, 5, 6}, 2, 3)
-	require.NoError(t, c.Push(j.ctx, kv.Set, want))
-	require.EqualValues(t, 1, j.checkpoint(c))
-	file, err := tensorfile.Open(j.cfg.Data + "/checkpoint-00000001/shard-0-of-1.0.safetensors")
+	table, ids, ones := kv.Table{Key: "rows", Width: 4, Init: kv.Normal, Scale: 1, Seed: 5}, make([]uint64, 100), slices.Repeat([]float32{1}, 400)
+	for i := range ids {
+		ids[i] = uint64(i)
+	}
+	half := func(bits uint16) kv.Tensor { return halves("half", dtype.BFloat16, bits, bits, bits, bits, bits) }
+	// Its optimisers' state and its sums show only in what later steps give.
+	step := func(j *job, c *kv.Client) []kv.Tensor {
+		require.NoError(t, errors.Join(c.Step(j.ctx, kv.Adam(1), ramp("spread", 20_000, 1)), c.Push(j.ctx, kv.Add, half(0x3f00)), c.StepRows(j.ctx, table, kv.Adam(1), ids, ones)))
+		return append(j.tensors(c), kv.Wrap("rows", j.rows(c, table, ids...)))
+	}
+	reference := startJob(t, 1, 1, kv.Config{})
+	c := reference.visit()
+	odd := kv.Tensor{Info: kv.Info{Key: "\xff", DType: dtype.Uint8, Shape: []int64{3}}, Data: []byte{1, 2, 3}}
+	require.NoError(t, c.Push(reference.ctx, kv.Set, ramp("spread", 20_000, 1), half(0x4380), odd, ramp("", 0, 1)))
+	var want [][]kv.Tensor
+	for range 7 {
+		want = append(want, step(reference, c))
+	}
+	for _, servers := range []int{1, 2, 5} {
+		cfg := durable(t)
+		require.NoError(t, os.CopyFS(cfg.Data, os.DirFS("testdata/format1")))
+		for life := range 2 {
+			j := startJob(t, 1, servers, cfg)
+			c := j.visit()
+			for i := range 3 {
+				requireAllSame(t, want[1+3*life+i], step(j, c))
+			}
+			j.crash()
+		}
+	}
+}
+
+func TestACheckpointWritesWhatHasChanged(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 1, 2, durable(t))
+	c, table, ids := j.visit(), kv.Table{Key: "t", Width: 64}, upTo(20_000)
+	large, rows := ramp("large", 2<<20, 1), kv.Values[float32](ramp("", 64*len(ids), 1))
+	require.NoError(t, errors.Join(c.Push(j.ctx, kv.Set, large, ramp("small", 9, 1)), c.PushRows(j.ctx, table, kv.Set, ids, rows)))
+	first, err := c.Checkpoint(j.ctx)
 	require.NoError(t, err)
-	closeAtEnd(t, file)
-	assert.Equal(t, []tensorfile.Entry{{Key: want.Key, DType: want.DType, Shape: want.Shape, Size: 24}}, file.Entries())
-	got := blank(want)
-	require.NoError(t, file.ReadAt(0, got.Data, 0))
-	requireSame(t, want, got)
+	assert.Greater(t, first.Bytes, int64(len(large.Data)+4*len(rows)))
+
+	piece := kv.Tensor{Info: large.Info, Data: large.Data[:kv.RangeAlign]}.Range(0)
+	require.NoError(t, errors.Join(c.Push(j.ctx, kv.Set, piece), c.PushRows(j.ctx, table, kv.Set, ids[:100], rows[:6400]), c.Delete(j.ctx, "small")))
+	second, err := c.Checkpoint(j.ctx)
+	require.NoError(t, err)
+	assert.InDelta(t, kv.RangeAlign+100*(8+256), second.Bytes, 4096)
+	logs, _ := filepath.Glob(j.cfg.Data + "/server-*.log/*.log")
+	for _, path := range logs {
+		info, err := os.Stat(path)
+		require.NoError(t, err)
+		assert.Less(t, info.Size(), int64(4096), path)
+	}
+	assert.Len(t, logs, 2)
 }
 
 func TestACheckpointNeverCutsAPush(t *testing.T) {
 	t.Parallel()
-	for name, limit := range map[string]int64{"with room to set data aside": 0, "on full servers": 10 << 20} {
+	for name, limit := range map[string]int64{"with room to set data aside": 0, "on full servers": 16 << 20} {
 		t.Run(name, func(t *testing.T) {
 			const checkpoints, length = 6, 1 << 20
-			cfg := durable(t)
+			cfg := unlogged(t)
 			cfg.KeepCheckpoints, cfg.PoolLimit = checkpoints, limit
 			j := startJob(t, 1, 2, cfg)
 			j.cfg.PoolLimit, cfg.PoolLimit = 0, 0
 			table, ids, ones := kv.Table{Key: "t", Width: 16}, upTo(20_000), slices.Repeat([]float32{1}, length)
 			tensors := []kv.Tensor{kv.Wrap("a", ones[:1]), kv.Wrap("b", ones), kv.Wrap("c", ones[:9000]), kv.Wrap("d", ones)}
-			push := func(c *kv.Client) error {
-				defer c.Together()()
-				return errors.Join(c.Push(j.ctx, kv.Add, tensors...), c.PushRows(j.ctx, table, kv.Add, ids, ones[:16*len(ids)]))
+			push := func(c *kv.Client) (err error) {
+				for err = kv.ErrAgain; errors.Is(err, kv.ErrAgain); {
+					end := c.Together()
+					err = errors.Join(c.Push(j.ctx, kv.Add, tensors...), c.PushRows(j.ctx, table, kv.Add, ids, ones[:16*len(ids)]), end())
+				}
+				return err
 			}
 			c := j.visit()
 			require.NoError(t, push(c))
@@ -134,6 +205,7 @@ func TestACheckpointNeverCutsAPush(t *testing.T) {
 			}
 			for version := range uint64(checkpoints) {
 				require.Equal(t, version+1, j.checkpoint(c))
+				require.NoError(t, push(c))
 			}
 			stop()
 			pushers.Wait()
@@ -160,7 +232,7 @@ func TestACheckpointNeverCutsAPush(t *testing.T) {
 
 func TestAllGoBackWhenAServerIsLost(t *testing.T) {
 	t.Parallel()
-	j := startJob(t, 2, 2, durable(t))
+	j := startJob(t, 2, 2, unlogged(t))
 	ws, x := j.join(), ramp("x", 300_001, 1)
 	require.NoError(t, ws[0].Push(j.ctx, kv.Add, x))
 	require.EqualValues(t, 1, j.checkpoint(ws[0].Client))
@@ -185,9 +257,10 @@ func TestAllGoBackWhenAServerIsLost(t *testing.T) {
 	j.requireMean(ws...)
 }
 
-func TestServersThatShutDownLoseNothing(t *testing.T) {
-	t.Parallel()
-	j := startJob(t, 1, 2, durable(t))
+func TestServersThatShutDownLoseNothing(t *testing.T) { eachDurability(t, shutDownLosesNothing) }
+
+func shutDownLosesNothing(t *testing.T, cfg kv.Config) {
+	j := startJob(t, 1, 2, cfg)
 	c, ones := j.visit(), kv.Wrap("x", slices.Repeat([]int32{1}, 100_000))
 	ctx, stop := context.WithCancel(j.ctx)
 	var pushes int32
@@ -209,53 +282,17 @@ func TestServersThatShutDownLoseNothing(t *testing.T) {
 	j.requireStored(c, kv.Wrap("x", slices.Repeat([]int32{pushes}, 100_000)))
 }
 
-func TestAClientThatComesBackDuringACheckpointLosesNothing(t *testing.T) {
-	t.Parallel()
-	for step, applied := range map[wire.Step]bool{wire.StepClose: true, wire.StepWrite: false, wire.StepCommit: false} {
-		t.Run(string(step), func(t *testing.T) {
-			j := startJob(t, 1, 2, durable(t))
-			c, x := j.visit(), ramp("x", 300_001, 1)
-			require.NoError(t, c.Push(j.ctx, kv.Add, x))
-			require.NoError(t, j.servers[0].LeadStepwise(j.ctx, func(wire.Step) {}))
-			waiting, err := c.StartPush(j.ctx, kv.Add, x)
-			require.NoError(t, errors.Join(err, j.servers[0].Close(), j.servers[1].Close()))
-			resume := sync.OnceFunc(c.Stall())
-			defer resume()
-			j.servers = startRanks(j, 2, kv.StartServer)
+func TestWritesFailWhileAServerStaysAway(t *testing.T) { eachDurability(t, writesFailWhileAway) }
 
-			comeBack := sync.OnceFunc(func() {
-				if resume(); applied {
-					assert.True(t, waiting.Await(j.ctx))
-					return
-				}
-				assert.Eventually(t, c.HasAllServers, time.Minute, time.Millisecond)
-				assert.False(t, waiting.Await(j.moment()), "the push must be held")
-			})
-			require.NoError(t, j.servers[0].LeadStepwise(j.ctx, func(next wire.Step) {
-				if next == step {
-					comeBack()
-				}
-			}))
-			require.NoError(t, errors.Join(j.servers[0].Close(), j.servers[1].Close()))
-			startRanks(j, 2, kv.StartServer)
-			require.NoError(t, waiting.Wait(j.ctx))
-			j.requireStored(c, ramp("x", 300_001, 2))
-		})
-	}
-}
-
-func TestWritesFailWhileAServerStaysAway(t *testing.T) {
-	t.Parallel()
-	cfg := durable(t)
+func writesFailWhileAway(t *testing.T, cfg kv.Config) {
 	cfg.PeerTimeout = 2 * time.Second
 	j := startJob(t, 1, 2, cfg)
 	c, x := j.visit(), ramp("x", 300_001, 1)
 	require.NoError(t, errors.Join(c.Push(j.ctx, kv.Add, x), j.servers[1].Shutdown(j.ctx)))
 	for range 2 {
-		requireFailure(t, c.Push(j.ctx, kv.Add, x), core.ErrPeerLeft, "server")
+		requireFailure(t, c.Push(j.ctx, kv.Add, x), core.ErrPeerLeft, "server", "nothing was applied")
 	}
 	j.restart(1)
-	require.Eventually(t, func() bool { return c.Pull(j.ctx, blank(x)) == nil }, time.Minute, 10*time.Millisecond)
 	j.requireStored(c, x)
 }
 
@@ -311,7 +348,7 @@ func TestADamagedCheckpointIsNamedAndNotLoaded(t *testing.T) {
 	for _, path := range files {
 		whole, err := os.ReadFile(path)
 		require.NoError(t, err)
-		older, err := os.ReadFile(strings.Replace(path, "00000002", "00000001", 1))
+		older, err := os.ReadFile(strings.NewReplacer("00000002", "00000001", ".2.records", ".1.records").Replace(path))
 		require.NoError(t, err)
 		flipped := slices.Clone(whole)
 		flipped[len(whole)-20] ^= 1
@@ -325,10 +362,13 @@ func TestADamagedCheckpointIsNamedAndNotLoaded(t *testing.T) {
 		}
 		require.NoError(t, os.WriteFile(path, whole, 0o600))
 	}
-	require.NoError(t, os.WriteFile(folder+"/manifest.json", []byte(`{"format":2}`), 0o600))
-	requireFailure(t, failsToStart(t, 2, func(_ int, own *kv.Config) { own.Data = cfg.Data }), kv.ErrCheckpoint, "format 2")
+	require.NoError(t, os.WriteFile(folder+"/manifest.json", []byte(`{"format":3}`), 0o600))
+	requireFailure(t, failsToStart(t, 2, func(_ int, own *kv.Config) { own.Data = cfg.Data }), kv.ErrCheckpoint, "format 3")
 
+	// The logs go on from the damaged one, so going back takes the user's word that they are given up too.
 	require.NoError(t, os.Rename(folder, cfg.Data+"/damaged"))
+	requireFailure(t, failsToStart(t, 2, func(_ int, own *kv.Config) { own.Data = cfg.Data }), kv.ErrCheckpoint, "does not reach back", "server-*.log")
+	require.NoError(t, errors.Join(os.RemoveAll(cfg.Data+"/server-0-of-2.log"), os.RemoveAll(cfg.Data+"/server-1-of-2.log")))
 	j = startJob(t, 1, 2, cfg)
 	j.requireStored(j.visit(), ramp("x", 100_000, 1))
 }
@@ -363,6 +403,7 @@ func TestTwoServersCannotShareAShard(t *testing.T) {
 	startJob(t, 1, 1, cfg)
 	requireFailure(t, failsToStart(t, 1, func(_ int, own *kv.Config) { own.Data = cfg.Data }), kv.ErrCheckpoint, "in use by another server", fmt.Sprint(os.Getpid()))
 	requireFailure(t, failsToStart(t, 2, func(rank int, own *kv.Config) { own.Data = []string{"", t.TempDir()}[rank] }), core.ErrRefused, "only one of", "--data")
+	requireFailure(t, failsToStart(t, 2, func(rank int, own *kv.Config) { own.Data, own.Durability = t.TempDir(), kv.Durability(rank) }), core.ErrRefused, "--durability")
 	j := startJob(t, 1, 1, kv.Config{})
 	_, err := j.visit().Checkpoint(j.ctx)
 	requireFailure(t, err, kv.ErrCheckpoint, "--data")

@@ -16,13 +16,16 @@ import (
 )
 
 // A Client pushes to and pulls from a job's store. Its methods are safe for
-// concurrent use. A server takes one client's calls on a key in the order in
+// concurrent use. One client's pushes and pulls of a key take effect in the order in
 // which they were started.
 //
 // If a connection breaks, calls on the store wait for it to be mended, and each is applied once.
 type Client struct {
 	memory
 	client *client.Client
+
+	tx       *client.Transaction // if it is a Transaction's
+	together *together
 }
 
 // A Handle is a call or a response under way. Its Wait(ctx) must be called, once. That returns when the
@@ -32,7 +35,7 @@ type Client struct {
 // Its Await(ctx) reports whether Wait would return at once. It waits for that until ctx ends, and cancels nothing.
 type Handle = async.Handle
 
-// A RollbackError says that a server was lost, and that at Time all went back to the checkpoint Version. Every write since
+// A RollbackError says that a server with [DurabilityCheckpoint] was lost, and that at Time all went back to the checkpoint Version. Every write since
 // then is lost. The calls on the store that were under way fail with it, or else the next one does. Later calls work.
 type RollbackError = client.RollbackError
 
@@ -54,7 +57,7 @@ func connect(ctx context.Context, cfg Config, role wire.Role) (*Client, error) {
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
-	return &Client{memory{p.Pool}, c}, nil
+	return &Client{memory: memory{p.Pool}, client: c, together: new(together)}, nil
 }
 
 // Close leaves the job. Calls that have not finished fail.
@@ -111,19 +114,19 @@ func (c *Client) Push(ctx context.Context, mode PushMode, tensors ...Tensor) err
 }
 
 // StartPush starts adding tensors to the store, or setting them. Their memory must
-// stay unchanged until Wait has returned. If any tensor differs from its stored
-// key, nothing is pushed. If Wait fails after values may have changed, its error
-// matches [ErrPartial].
+// stay unchanged until Wait has returned. All are pushed or none is. If Wait
+// fails, none was, unless its error matches [ErrPartial].
 func (c *Client) StartPush(ctx context.Context, mode PushMode, tensors ...Tensor) (Handle, error) {
+	scope, h := c.scope(), Handle{}
 	flags, err := mode.flags()
-	if err != nil {
-		return Handle{}, err
+	if err == nil {
+		h, err = c.client.StartPush(ctx, scope, flags, tensors)
 	}
-	return c.client.StartPush(ctx, flags, tensors)
+	return h, wrote(scope, err)
 }
 
 // CheckPush returns the error that a push of such tensors would get for differing
-// from the stored keys. It lets a caller who pushes in several calls stop before the first.
+// from the stored keys. It spares a caller who pushes in several calls the work of the first ones.
 func (c *Client) CheckPush(ctx context.Context, mode PushMode, infos ...Info) error {
 	flags, err := mode.flags()
 	if err != nil {
@@ -140,21 +143,24 @@ func (c *Client) Pull(ctx context.Context, tensors ...Tensor) error {
 
 // StartPull starts reading stored values into tensors, which must have the stored
 // types and shapes. Their memory must be left alone until Wait has returned.
-// A pull that overlaps another client's push of a large key may see that push on
-// some servers' parts and not yet on others'.
+// They get the values as of one commit, which has every write that was acknowledged before.
 func (c *Client) StartPull(ctx context.Context, tensors ...Tensor) (Handle, error) {
-	return c.client.StartPull(ctx, tensors)
+	return c.client.StartPull(ctx, c.scope(), tensors)
 }
 
 // Stat returns the type and shape of a stored tensor.
-func (c *Client) Stat(ctx context.Context, key string) (Info, error) { return c.client.Stat(ctx, key) }
+func (c *Client) Stat(ctx context.Context, key string) (Info, error) {
+	return c.client.Stat(ctx, c.scope(), key)
+}
 
 // List returns every stored tensor, sorted by key. [Client.Tables] gives the tables.
-func (c *Client) List(ctx context.Context) ([]Info, error) { return c.client.List(ctx) }
+func (c *Client) List(ctx context.Context) ([]Info, error) { return c.client.List(ctx, c.scope()) }
 
 // Delete removes tensors and tables, with their optimisers' state. A key that is not stored is no error.
-// Calls of other clients that overlap it may fail, or leave some of the key stored.
-func (c *Client) Delete(ctx context.Context, keys ...string) error { return c.client.Delete(ctx, keys) }
+func (c *Client) Delete(ctx context.Context, keys ...string) error {
+	scope := c.scope()
+	return wrote(scope, c.client.Delete(ctx, scope, keys))
+}
 
 // A Checkpoint is one that is whole on disk.
 type Checkpoint struct {
@@ -168,10 +174,6 @@ func (c *Client) Checkpoint(ctx context.Context) (Checkpoint, error) {
 	o, err := c.client.Checkpoint(ctx)
 	return Checkpoint{o.Checkpoint.Version, o.Bytes}, err
 }
-
-// Together makes the writes that this client starts before end is called one push, as far as checkpoints
-// go: each has all of them or none. Other clients' writes may have to wait for that, so keep it short.
-func (c *Client) Together() (end func()) { return c.client.Together() }
 
 // Origin gives the checkpoint from which the servers last began, and when. After a [RollbackError] it says the same.
 func (c *Client) Origin() (version uint64, at time.Time) {

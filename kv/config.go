@@ -42,10 +42,12 @@ type Config struct {
 	// MinWorkers is for a scheduler, and lets a generation start with so few workers; see [Worker.Regroup]. The default is all.
 	MinWorkers int
 
-	// Data is a server's folder for checkpoints. All servers of a job have one, or none has, and they may share it.
-	Data string
+	// Data is a server's folder for its log and its checkpoints. All servers of a job have one, or none has, and they may share it.
+	// Durability says what that keeps, and is the same on all.
+	Data       string
+	Durability Durability
 
-	// CheckpointInterval is how often server 0 has a checkpoint written, if anything has changed. With 0 it never does.
+	// CheckpointInterval is how often server 0 has a checkpoint written, if anything has changed. With 0, one is written only when a log has grown long.
 	// KeepCheckpoints is how many stay on disk. The default is 2.
 	CheckpointInterval time.Duration
 	KeepCheckpoints    int
@@ -110,6 +112,17 @@ type Config struct {
 	Logger *slog.Logger
 }
 
+// A Durability says which writes outlive a server that has a data folder.
+type Durability uint8
+
+const (
+	// DurabilityLog syncs each write to a log before it is acknowledged, so none is lost.
+	DurabilityLog Durability = iota
+
+	// DurabilityCheckpoint keeps only checkpoints. When a server is lost, all go back to the last, with a [RollbackError].
+	DurabilityCheckpoint
+)
+
 // A Launch is a rank among the processes that a launcher started. Count is 0 if it does not say how many.
 type Launch struct{ Rank, Count int }
 
@@ -154,6 +167,8 @@ func (c *Config) newProcess(role wire.Role) (_ *process.Process, err error) {
 	switch least := min(c.JoinTimeout, c.RoundTimeout, c.CheckpointInterval); {
 	case least < 0:
 		return nil, core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
+	case c.Durability > DurabilityCheckpoint:
+		return nil, core.Errorf(core.ErrInvalid, "Config.Durability is %d, which is neither DurabilityLog nor DurabilityCheckpoint", c.Durability)
 	case c.Metrics == "" && c.Pprof:
 		return nil, core.Errorf(core.ErrInvalid, "profiles are served beside the metrics").Fix("give --metrics too")
 	case c.Metrics != "" && c.Monitor == nil:

@@ -10,6 +10,9 @@
 //   - For exchanges: in [Worker.Exchange] each worker sends tensors, and the caller's
 //     own code on each server, a [Responder], takes them as a batch and responds.
 //
+// A call that writes happens wholly or not at all, and a pull sees the store as of one commit.
+// [Client.Begin] and [Client.Snapshot] do the same for several calls.
+//
 // Each call takes many keys, and has a Start form that returns a [Handle] so that
 // calls can overlap. Any memory will do, and memory from [Client.Alloc] is fastest:
 // servers on the same host use it where it lies, and RDMA needs no copy of it.
@@ -32,7 +35,7 @@ var (
 	// ErrUnknownKey is a pull of a key that nobody has pushed.
 	ErrUnknownKey = wire.ErrUnknownKey
 
-	// ErrIncomplete is a pull of a key whose first push has not finished.
+	// ErrIncomplete is a pull of a key of which only some ranges have been pushed.
 	ErrIncomplete = wire.ErrIncomplete
 
 	// ErrAbandoned is a round that another worker cancelled, or an exchange that its own did.
@@ -44,10 +47,19 @@ var (
 	// ErrRegrouping is a round, an exchange or a barrier that needs a worker who has called [Worker.Regroup].
 	ErrRegrouping = wire.ErrRegrouping
 
-	// ErrCheckpoint is a checkpoint that could not be written, or is damaged.
+	// ErrCheckpoint is a checkpoint that could not be written, or a checkpoint or a log that is damaged.
 	ErrCheckpoint = wire.ErrCheckpoint
 
-	// ErrPartial accompanies the error of a push that may have changed some values.
+	// ErrLost is a key or a table of which a server held some or all, and has been replaced with no data folder.
+	// It lasts until the key is set again or deleted.
+	ErrLost = wire.ErrLost
+
+	// ErrAgain accompanies the error of a [Transaction] or a [Snapshot] that may succeed if it is begun again: a connection
+	// broke, or other calls needed a server's memory. A single call tries again by itself, for the peer timeout.
+	ErrAgain = wire.ErrAgain
+
+	// ErrPartial accompanies the error of a write whose outcome is unknown: it was applied wholly, or not at all.
+	// Any other error of a write means that nothing was applied.
 	ErrPartial = wire.ErrPartial
 )
 
@@ -56,7 +68,7 @@ const (
 	// MaxKeyLength limits a key, in bytes.
 	MaxKeyLength = wire.MaxKeyLength
 
-	// MaxKeys limits the keys that one server stores, and those that one worker uses.
+	// MaxKeys limits the keys that one server stores, and those whose rounds wait for a worker.
 	MaxKeys = wire.MaxKeys
 
 	// MaxTensorSize limits a tensor, in bytes.

@@ -68,6 +68,7 @@ func ExampleClient_Push() {
 	// [11 22]
 	// key "counts" is stored as int64[2], but this tensor is float32[1]
 	// use the stored type and shape, or another key
+	// nothing was applied
 }
 
 // Each layer's round starts as soon as its gradient is ready, from pool memory.

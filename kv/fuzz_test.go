@@ -23,16 +23,19 @@ func (deaf) Down(*fabric.Peer, error)               {}
 func FuzzService(f *testing.F) {
 	spec := wire.Spec{DType: dtype.Float32, Shape: []int64{2}}
 	header := func(op wire.Op, flags wire.Flags, id uint32) []byte {
-		return (&wire.Request{Op: op, Flags: flags, ID: id, Length: 8, Spec: spec}).Append(nil, "k")
+		return (&wire.Request{Op: op, Flags: flags, ID: id, Length: 8, Seq: 1, Spec: spec}).Append(nil, "k")
 	}
 	f.Add(header(wire.Push, wire.FlagInlineIn, 0), header(wire.Pull, wire.FlagInlineOut, 1), make([]byte, 8), uint8(0), uint16(0))
 	f.Add(header(wire.Push, 0, 0), header(wire.Cancel, 0, 0), []byte{2}, uint8(1), uint16(8))
 	f.Add(header(wire.Round, 0, 0), header(wire.Round, 0, 1), []byte{}, uint8(15), uint16(8))
-	f.Add(header(wire.Declare, 0, 0), header(wire.Pull, 0, 1), []byte{}, uint8(8), uint16(8))
+	f.Add(header(wire.Pull, wire.FlagSolo, 0), header(wire.Commit, 0, 1), []byte{}, uint8(2), uint16(8))
+	f.Add(header(wire.Push, wire.FlagInlineIn, 0), header(wire.Lock, wire.FlagWait, 1), make([]byte, 8), uint8(0), uint16(0))
+	f.Add(header(wire.Push, wire.FlagInlineIn|wire.FlagSolo|wire.FlagLast, 0), header(wire.Abort, 0, 1), make([]byte, 8), uint8(0), uint16(0))
+	f.Add(header(wire.Delete, wire.FlagSolo, 0), header(wire.Forget, 0, 1), wire.AppendKey(nil, "k"), uint8(0), uint16(0))
 	f.Add([]byte{}, []byte{}, wire.MemberState{ID: "a", Role: wire.Worker}.Encode(), uint8(16), uint16(0))
 	rows := wire.Request{Op: wire.PushRows, Flags: wire.FlagStep | wire.FlagFirst, Length: 8, Spec: wire.Spec{DType: dtype.Float32, Shape: []int64{1, 2}}}
 	f.Add(rows.Append(nil, "t"), header(wire.Delete, 0, 1), make([]byte, 8), uint8(1), uint16(8))
-	f.Add(header(wire.Checkpoint, 0, 0), header(wire.Mark, 0, 1), wire.JSON(wire.Order{Step: wire.StepLock}), uint8(0), uint16(0))
+	f.Add(header(wire.Command, 0, 0), header(wire.List, wire.FlagSnapshot, 1), wire.JSON(wire.Order{Step: wire.StepPause, Hold: 1}), uint8(0), uint16(0))
 	f.Add(header(wire.Send, 0, 0), header(wire.Receive, wire.FlagLast|wire.FlagTrace, 1), []byte{}, uint8(9), uint16(8))
 	f.Add(header(wire.Send, 0, 0), header(wire.Cancel, 0, 0), make([]byte, 8), uint8(0), uint16(0))
 	f.Add(header(wire.Send, wire.FlagLast|wire.FlagGivenUp, 0), header(wire.Round, wire.FlagGivenUp, 1), []byte{}, uint8(0), uint16(0))

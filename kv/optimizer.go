@@ -55,9 +55,10 @@ func (c *Client) Step(ctx context.Context, o Optimizer, gradients ...Tensor) err
 
 // StartStep is [Client.StartPush] for gradients, which the servers apply to the stored keys. All are float32.
 func (c *Client) StartStep(ctx context.Context, o Optimizer, gradients ...Tensor) (Handle, error) {
+	scope, h := c.scope(), Handle{}
 	rule, err := o.rule()
-	if err != nil {
-		return Handle{}, err
+	if err == nil {
+		h, err = c.client.StartStep(ctx, scope, rule, gradients)
 	}
-	return c.client.StartStep(ctx, rule, gradients)
+	return h, wrote(scope, err)
 }

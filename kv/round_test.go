@@ -6,7 +6,6 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -203,8 +202,7 @@ func TestAServerThatLeavesFailsCallsByName(t *testing.T) {
 	require.NoError(t, j.servers[1].Close())
 	requireFailure(t, waiting.Wait(j.ctx), core.ErrPeerLeft, "server 1")
 	require.ErrorContains(t, j.round(workers[1:], kv.Sum, ramp("w", 1<<20, 1))[0], "server 1")
-	require.Eventually(t, func() bool {
-		_, err = kv.Visit(j.ctx, j.cfg)
-		return err != nil && strings.Contains(err.Error(), "the job has lost server 1")
-	}, time.Minute, 10*time.Millisecond)
+	j.restart(1)
+	j.regroup(workers, 0, 1)
+	j.requireMean(workers...)
 }

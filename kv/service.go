@@ -83,7 +83,7 @@ func startService(cfg Config, role wire.Role, responds bool, start func(*Service
 	if role == wire.Server {
 		s.server = server.New(p, server.Config{
 			Threads: cfg.Threads, Pace: cfg.pace(), Responds: responds,
-			Data: cfg.Data, CheckpointInterval: cfg.CheckpointInterval, KeepCheckpoints: cfg.KeepCheckpoints,
+			Data: cfg.Data, Logs: cfg.Durability == DurabilityLog, CheckpointInterval: cfg.CheckpointInterval, KeepCheckpoints: cfg.KeepCheckpoints,
 		})
 		sample = s.server.Sample
 	}
@@ -148,7 +148,7 @@ func (s *Service) Stats() Stats {
 
 // Wait returns nil when ctx ends or the service is closed. It returns an error if
 // this is a scheduler whose servers have not all joined within the join timeout,
-// or a server that has lost its rank or cannot load its checkpoint.
+// or a server that has lost its rank or cannot load its store or write its log.
 func (s *Service) Wait(ctx context.Context) error {
 	select {
 	case <-s.process.Health.Done():
@@ -195,16 +195,16 @@ func (s *Service) AwaitEnd(ctx context.Context) error {
 	}
 }
 
-// Shutdown is Close that loses nothing, for a server with [Config.Data]. It first has all servers
-// write a checkpoint, if anything has changed. They then hold every write until this one is back.
+// Shutdown is Close that first has all servers write a checkpoint, if they have [Config.Data] and anything has changed.
+// With [DurabilityCheckpoint] that is what loses nothing, and they then take no write until this one is back.
 func (s *Service) Shutdown(ctx context.Context) (err error) {
 	if s.server != nil {
-		err = s.server.Seal(ctx)
+		err = s.server.Save(ctx)
 	}
 	return errors.Join(err, s.Close())
 }
 
-// Close stops the service. What a server stored after its last checkpoint is lost; see [Service.Shutdown].
+// Close stops the service. A server with a log loses nothing. For any other, see [Service.Shutdown].
 func (s *Service) Close() (err error) {
 	s.closing.Do(func() {
 		if s.scheduler != nil {

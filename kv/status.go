@@ -68,6 +68,9 @@ type ServerStatus struct {
 	// Checkpoint is the last version, or 0, if the server is Durable.
 	Durable    bool
 	Checkpoint uint64
+
+	LogBytes int64 // that it has logged since then
+	Lost     int   // keys of which it lacks what a predecessor with no data folder held
 }
 
 // Status asks the scheduler and the servers about their job. It does not wait for
@@ -99,7 +102,7 @@ func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
 	reports, errs := client.Reports(ctx, m, roster)
 	for rank, r := range reports {
 		if at := roster.Servers[rank]; at.ID != "" {
-			status.Servers[rank] = ServerStatus{true, m.ServerAddr(at.Addr), errs[rank], r.Keys, r.Bytes, r.Rows, r.Clients, r.Pool, r.Transport, r.Durable, r.Checkpoint}
+			status.Servers[rank] = ServerStatus{true, m.ServerAddr(at.Addr), errs[rank], r.Keys, r.Bytes, r.Rows, r.Clients, r.Pool, r.Transport, r.Durable, r.Checkpoint, r.LogBytes, r.Lost}
 		}
 	}
 	status.rank(reports)

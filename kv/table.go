@@ -1,6 +1,7 @@
 package kv
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -31,7 +32,7 @@ const (
 )
 
 // A Table describes rows of float32, each under a 64-bit id, which are spread over the servers.
-// The table, and each row, is made on first use. A new row depends on nothing but the description
+// The table, and each row, is made by its first write. Until then a row reads as its first value, which depends on nothing but the description
 // and its id. Every call must give the same description.
 type Table struct {
 	Key   string
@@ -63,12 +64,17 @@ func (t Table) check(ids, elements int) error {
 	return t.init().Check()
 }
 
-func (c *Client) startRows(ctx context.Context, header wire.Request, t Table, ids []uint64, values []float32) (Handle, error) {
-	if err := t.check(len(ids), len(values)); err != nil {
-		return Handle{}, err
-	}
+// startRows is given what is wrong with the header, or nil.
+func (c *Client) startRows(ctx context.Context, header wire.Request, err error, t Table, ids []uint64, values []float32) (h Handle, _ error) {
+	scope := c.scope()
 	header.Init = t.init()
-	return c.client.StartRows(ctx, header, t.Key, t.Width, ids, values)
+	if err = cmp.Or(err, t.check(len(ids), len(values))); err == nil {
+		h, err = c.client.StartRows(ctx, scope, header, t.Key, t.Width, ids, values)
+	}
+	if header.Op.Writes() {
+		err = wrote(scope, err)
+	}
+	return h, err
 }
 
 // PullRows is [Client.StartPullRows] and then Wait.
@@ -79,8 +85,9 @@ func (c *Client) PullRows(ctx context.Context, t Table, ids []uint64, rows []flo
 
 // StartPullRows starts reading a row for each id into rows, which is host memory.
 // That must be left alone until Wait has returned; ids are read at once.
+// It sees every write that was acknowledged before, and may see some rows of one that is under way.
 func (c *Client) StartPullRows(ctx context.Context, t Table, ids []uint64, rows []float32) (Handle, error) {
-	return c.startRows(ctx, wire.Request{Op: wire.PullRows}, t, ids, rows)
+	return c.startRows(ctx, wire.Request{Op: wire.PullRows}, nil, t, ids, rows)
 }
 
 // PushRows is [Client.StartPushRows] and then Wait.
@@ -93,10 +100,7 @@ func (c *Client) PushRows(ctx context.Context, t Table, mode PushMode, ids []uin
 // summed, or the last is set. Both slices are read at once, and are host memory.
 func (c *Client) StartPushRows(ctx context.Context, t Table, mode PushMode, ids []uint64, rows []float32) (Handle, error) {
 	flags, err := mode.flags()
-	if err != nil {
-		return Handle{}, err
-	}
-	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: flags}, t, ids, rows)
+	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: flags}, err, t, ids, rows)
 }
 
 // StepRows is [Client.StartStepRows] and then Wait.
@@ -109,10 +113,7 @@ func (c *Client) StepRows(ctx context.Context, t Table, o Optimizer, ids []uint6
 // Only the rows that are named change, momentum and weight decay included. Adam counts the table's calls.
 func (c *Client) StartStepRows(ctx context.Context, t Table, o Optimizer, ids []uint64, gradients []float32) (Handle, error) {
 	rule, err := o.rule()
-	if err != nil {
-		return Handle{}, err
-	}
-	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: wire.FlagStep, Rule: rule}, t, ids, gradients)
+	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: wire.FlagStep, Rule: rule}, err, t, ids, gradients)
 }
 
 // TableInfo is a stored table.

@@ -88,7 +88,8 @@ func TestTablesAndTensorsKeepTheirKeys(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 1, 3, kv.Config{})
 	c, table := j.visit(), kv.Table{Key: "t", Width: 2}
-	j.rows(c, table, 1)
+	require.NoError(t, c.PushRows(j.ctx, table, kv.Add, []uint64{1}, []float32{1, 2}))
+	j.rows(c, table, 2, 3)
 	require.NoError(t, c.Push(j.ctx, kv.Set, ramp("w", 2, 1)))
 	requireFailure(t, c.Push(j.ctx, kv.Set, ramp("t", 2, 1)), kv.ErrMismatch, "is a table")
 	requireFailure(t, c.PullRows(j.ctx, kv.Table{Key: "w", Width: 2}, nil, nil), kv.ErrMismatch, "not as a table")
@@ -118,7 +119,7 @@ func TestDeletedKeysAreGoneForEveryClient(t *testing.T) {
 	}
 	require.NoError(t, other.Push(j.ctx, kv.Set, append(tensors, ramp("large", 300_001, 1))...))
 	j.requireStored(other, ramp("large", 300_001, 1))
-	j.rows(other, kv.Table{Key: "t", Width: 64}, upTo(5000)...)
+	require.NoError(t, other.PushRows(j.ctx, kv.Table{Key: "t", Width: 64}, kv.Set, upTo(5000), make([]float32, 64*5000)))
 
 	require.NoError(t, c.Delete(j.ctx, append(keys[1:], "large", "t", "never stored")...))
 	infos, err := other.List(j.ctx)
@@ -148,7 +149,7 @@ func TestAFullServerRefusesNewRowsAndGoesOn(t *testing.T) {
 	for ; err == nil; stored += 500 {
 		err = w.PushRows(j.ctx, table, kv.Set, ids[stored:][:500], ones)
 	}
-	requireFailure(t, err, core.ErrPoolLimit, `no room for more rows of table "t"`, "--pool-limit")
+	requireFailure(t, err, core.ErrPoolLimit, `no room for key "t"`, "--pool-limit")
 	assert.NotErrorIs(t, err, kv.ErrPartial)
 	assert.NotContains(t, j.rows(w.Client, table, ids[stored-500:][:500]...), float32(1))
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"log/slog"
 	"maps"
 	"os"
 	"path/filepath"
@@ -14,7 +15,36 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/providers/all"
 )
+
+// readCheckpoint starts a server on a copy of one checkpoint's folder, with no log.
+func readCheckpoint(t testing.TB, folder string, read func(*kv.Client)) {
+	cfg := kv.Config{Token: testToken, Data: t.TempDir(), Durability: kv.DurabilityCheckpoint, Providers: all.Providers(), Logger: slog.New(slog.DiscardHandler)}
+	require.NoError(t, os.CopyFS(filepath.Join(cfg.Data, filepath.Base(folder)), os.DirFS(folder)))
+	server, err := kv.Serve(t.Context(), cfg, 1)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, server.Close()) }()
+	c, err := kv.Visit(t.Context(), kv.Config{Scheduler: server.Addr(), Token: testToken, Providers: cfg.Providers})
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, c.Close()) }()
+	read(c)
+}
+
+// checkpointSizes gives the bytes of each key in a checkpoint.
+func checkpointSizes(t testing.TB, folder string) map[string]int64 {
+	sizes := map[string]int64{}
+	readCheckpoint(t, folder, func(c *kv.Client) {
+		infos, err := c.List(t.Context())
+		require.NoError(t, err)
+		for _, info := range infos {
+			sizes[info.Key] = 4 * info.Shape[0]
+		}
+	})
+	return sizes
+}
 
 // stallCheckpoint starts a checkpoint, and stops server 1 before that has written its shard, so that the checkpoint
 // cannot finish. It returns the command that waits for it, and the checkpoint's folder.
@@ -43,25 +73,27 @@ func (j *job) exists(name string) bool {
 	return err == nil
 }
 
-// Checkpoint 1 holds one push. The next has two, and counts only if it was finished when the job is killed.
+// Checkpoint 1 holds one push. The next has two, and without a log counts only if it was finished when the job is killed.
 func TestAKillDuringACheckpoint(t *testing.T) {
 	t.Parallel()
 	const size = 32 << 20
+	oneShard := func(j *job) {
+		saving, folder := j.stallCheckpoint(2)
+		saving.watch("the shard of server 0", func() bool { return j.exists(folder + "/shard-0-of-2.json") })
+		assert.Empty(j.t, saving.stdout.String())
+	}
 	for _, c := range []struct {
-		when   string
-		reach  func(j *job)
-		pushes int32
+		when, durability string
+		reach            func(j *job)
+		pushes           int32
 	}{
-		{"as it begins", func(j *job) { j.stallCheckpoint(2) }, 1},
-		{"with one shard written", func(j *job) {
-			saving, folder := j.stallCheckpoint(2)
-			saving.watch("the shard of server 0", func() bool { return j.exists(folder + "/shard-0-of-2.json") })
-			assert.Empty(j.t, saving.stdout.String())
-		}, 1},
-		{"once it is acknowledged", func(j *job) { j.start("checkpoint").succeeds() }, 2},
+		{"as it begins", "checkpoint", func(j *job) { j.stallCheckpoint(2) }, 1},
+		{"with one shard written", "checkpoint", oneShard, 1},
+		{"with one shard written and a log", "log", oneShard, 2},
+		{"once it is acknowledged", "checkpoint", func(j *job) { j.start("checkpoint").succeeds() }, 2},
 	} {
 		t.Run(c.when, func(t *testing.T) {
-			j := local.newJob(t, "PINION_DATA=data")
+			j := local.newJob(t, "PINION_DATA=data", "PINION_DURABILITY="+c.durability)
 			j.dense(size)
 			j.up(1, 2).start("push in.npy").succeeds()
 			j.start("checkpoint").succeeds()
@@ -77,13 +109,17 @@ func TestAKillDuringACheckpoint(t *testing.T) {
 	}
 }
 
-// A small file system of its own needs a user namespace, which the server then runs in.
+// onTmpfs starts a process in a user namespace, in which the folder "data" is a file system of that size.
+func onTmpfs(size string) []string {
+	return []string{"unshare", "--user", "--map-root-user", "--mount", "sh", "-c", `mount -t tmpfs -o "size=$0" small data && exec "$@"`, size}
+}
+
 func TestAFullDiskLeavesTheLastCheckpoint(t *testing.T) {
-	j := local.newJob(t)
+	j := local.newJob(t, "PINION_DURABILITY=checkpoint")
 	require.NoError(t, os.Mkdir(j.path("data"), 0o700))
 	j.write("small.npy", ramp("tensor", 1000, 1))
 	j.write("large.npy", ramp("tensor", 1<<20, 1))
-	j.under = []string{"unshare", "--user", "--map-root-user", "--mount", "sh", "-c", `mount -t tmpfs -o size=1m full data && exec "$@"`, "sh"}
+	j.under = onTmpfs("1m")
 	server := j.start("serve --listen %s:0 --data data", j.host)
 	j.under = nil
 	j.meetAt(server.addr())
@@ -93,7 +129,7 @@ func TestAFullDiskLeavesTheLastCheckpoint(t *testing.T) {
 	j.start("push --key large large.npy").succeeds()
 	j.start("checkpoint").fails("no space left on device", "checkpoint 1 is still whole")
 	data := fmt.Sprintf("/proc/%d/root%s", server.cmd.Process.Pid, j.path("data"))
-	assert.Len(t, readCheckpoint(t, data, 1), 1)
+	assert.Equal(t, map[string]int64{"tensor": 4000}, checkpointSizes(t, data+"/checkpoint-00000001"))
 	left, _ := filepath.Glob(data + "/checkpoint-00000002/*")
 	assert.Empty(t, left)
 
@@ -166,7 +202,7 @@ func TestOneServerForEachNode(t *testing.T) {
 	parent.signal(syscall.SIGTERM)
 	parent.succeeds()
 	assert.FileExists(t, j.path("data/checkpoint-00000001/shard-1-of-2.json"))
-	assert.Len(t, readCheckpoint(t, j.path("data"), 1)["tensor"], 4<<20)
+	assert.Equal(t, map[string]int64{"tensor": 4 << 20}, checkpointSizes(t, j.path("data/checkpoint-00000001")))
 
 	j.impatient()
 	parent = start()

@@ -94,7 +94,7 @@ func TestDeployInEtcdNoProcessIsNeeded(t *testing.T) {
 	servers[elected] = server(elected)
 	require.NoError(t, together(workers, regroup))
 	_, err := workers[0].List(ctx)
-	require.ErrorContains(t, err, "went back to checkpoint 1")
+	require.NoError(t, err, "nothing is rolled back")
 
 	require.NoError(t, workers[1].Close())
 	require.ErrorIs(t, workers[0].Barrier(ctx), core.ErrPeerLeft)

@@ -81,7 +81,7 @@ func TestLostServer(t *testing.T) {
 		workers := endlessRound(j.up(2, 2))
 		strike(j.services[2], s, "server 1", workers...)
 		j.services[0].logs("a server was lost")
-		j.start("pull -o out.safetensors").fails("server 1", "restart")
+		j.start("pull --join-timeout 1s -o out.safetensors").fails("server 1")
 		if s == syscall.SIGSTOP {
 			j.services[2].signal(syscall.SIGCONT)
 		} else {
@@ -168,14 +168,14 @@ func TestOutputIsWholeOrUntouched(t *testing.T) {
 	}
 }
 
-func TestPushThatIsCutShortSaysSo(t *testing.T) {
+func TestPushThatIsCutShortStoresNothing(t *testing.T) {
 	j := local.newJob(t).up(1, 1)
 	j.sparse("in.npy", 2<<30)
 	push := j.start("push in.npy")
 	push.underWay()
 	require.NoError(t, os.Truncate(j.path("in.npy"), 0))
-	push.fails("in.npy", "cut short")
-	j.start("pull -o out.npy").fails(`"tensor" is incomplete`)
+	push.fails("in.npy", "has shrunk")
+	j.start("pull --key tensor -o out.npy").fails(`unknown key "tensor"`)
 	assert.NoFileExists(t, j.path("out.npy"))
 }
 

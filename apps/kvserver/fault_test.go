@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -25,9 +26,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
-	"github.com/pinion-ps/pinion/providers/all"
 )
 
 // A role is started again whenever it ends.
@@ -36,16 +35,15 @@ type role struct {
 	command               []string
 	env                   []string
 
-	mu      sync.Mutex
-	cmd     *exec.Cmd
-	input   io.Closer
-	log     output
-	started int
-	logged  int         // how much of the log earlier processes wrote
-	sent    []os.Signal // to the present process
-	ended   chan struct{}
-	stores  atomic.Int64 // when a call on the store last began and succeeded
-	rounds  atomic.Int64 // when a round with all workers last did
+	mu     sync.Mutex
+	cmd    *exec.Cmd
+	input  io.Closer
+	log    output
+	logged int         // how much of the log earlier processes wrote
+	sent   []os.Signal // to the present process
+	ended  chan struct{}
+	stores atomic.Int64 // when a call on the store last began and succeeded
+	rounds atomic.Int64 // when a round with all workers last did
 }
 
 func (r *role) process() *os.Process {
@@ -70,19 +68,13 @@ func (r *role) dying() bool {
 	return slices.ContainsFunc(r.sent, func(s os.Signal) bool { return s != syscall.SIGSTOP })
 }
 
-// These are the only errors with which a process may end.
-var (
-	// A server that is told to stop cannot write a checkpoint without the other.
-	lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
-	// A process cannot join through a service that is struck while it shakes hands.
-	joinFailed = regexp.MustCompile(`connect to (the scheduler|server \d) at .*(it did not answer for|closed the connection|connection reset|broken pipe)`)
-)
+// lastCheckpointFailed is the only error with which a process may end. Without a log, a server that is told to stop cannot save without the other.
+var lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
 
 // checkExit checks that the role's process had a reason to end as it did. The caller holds the role's mutex.
 func (f *faultJob) checkExit(r *role) {
 	status, log := r.cmd.ProcessState.Sys().(syscall.WaitStatus), r.log.String()[r.logged:]
 	terminated := slices.Contains(r.sent, os.Signal(syscall.SIGTERM))
-	lastWords := log[max(len(log)-300, 0):]
 	var expected bool
 	switch {
 	case status.Signaled():
@@ -92,7 +84,7 @@ func (f *faultJob) checkExit(r *role) {
 	case status.ExitStatus() == 0:
 		expected = terminated
 	case status.ExitStatus() == 1:
-		expected = terminated && lastCheckpointFailed.MatchString(log) || joinFailed.MatchString(lastWords)
+		expected = terminated && f.rollsBack && lastCheckpointFailed.MatchString(log)
 	}
 	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }
@@ -100,6 +92,10 @@ func (f *faultJob) checkExit(r *role) {
 type faultJob struct {
 	*job
 	history
+	providers        []string // of the workers
+	rollsBack        bool
+	timeout          time.Duration // for peers
+	begun            atomic.Uint64 // processes, each of which has its own serial numbers
 	network          *switchboard
 	services, others []*role // the second are the workers
 	ending           atomic.Bool
@@ -109,10 +105,9 @@ type faultJob struct {
 
 // begin has the role's mutex held.
 func (f *faultJob) begin(r *role) io.Reader {
-	r.started++
 	r.sent, r.logged = nil, len(r.log.String())
 	r.cmd = exec.Command(r.command[0], r.command[1:]...)
-	r.cmd.Env, r.cmd.Stderr = slices.Concat(f.env, r.env, []string{fmt.Sprint("SEED=", r.started)}), &r.log
+	r.cmd.Env, r.cmd.Stderr = slices.Concat(f.env, r.env, []string{fmt.Sprint("SEED=", f.begun.Add(1))}), &r.log
 	r.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	r.input, _ = r.cmd.StdinPipe()
 	out, _ := r.cmd.StdoutPipe()
@@ -156,7 +151,7 @@ func (f *faultJob) listen(r *role, out io.Reader) {
 		case e.End == 0:
 			open = &e
 		default:
-			if open = nil; e.Op == "wide" && e.Err == "" {
+			if open = nil; e.Op == "add" && e.Err == "" {
 				r.stores.Store(e.Begin)
 			}
 			f.record(e)
@@ -183,11 +178,17 @@ func (f *faultJob) recovers(after string) {
 
 func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 	victim := slices.Concat(f.services, f.others)[random.IntN(len(f.services)+len(f.others))]
-	p, kind := victim.process(), []string{"kill", "terminate", "stop", "reset", "darken"}[random.IntN(5)]
+	p, kind := victim.process(), []string{"kill", "kill", "terminate", "stop", "reset", "darken"}[random.IntN(6)]
 	// A few outlast the peer timeout.
-	lasts := time.Duration([]int64{50, 100, 200, 400, peerTimeout.Milliseconds() + 200}[random.IntN(5)]) * time.Millisecond
+	lasts := time.Duration([]int64{50, 100, 200, 400, f.timeout.Milliseconds() + 200}[random.IntN(5)]) * time.Millisecond
 	if spareServices && victim.listen != "" && (kind == "kill" || kind == "terminate") {
 		kind = "reset"
+	}
+	if !spareServices && random.IntN(12) == 0 {
+		for _, r := range f.services[1:] {
+			r.signal(syscall.SIGKILL)
+		}
+		return "kill all servers"
 	}
 	switch kind {
 	case "kill":
@@ -209,7 +210,7 @@ func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 
 // checkpoint asks for one, and records it as a read.
 func (f *faultJob) checkpoint(ctx context.Context) error {
-	c, err := kv.Visit(ctx, kv.Config{Scheduler: f.addr, Token: "test", PeerTimeout: peerTimeout, Providers: all.Providers()})
+	c, err := kv.Visit(ctx, kv.Config{Scheduler: f.addr, Token: testToken, PeerTimeout: f.timeout, Providers: providersNamed(localProviders)})
 	if err != nil {
 		return err
 	}
@@ -222,7 +223,7 @@ func (f *faultJob) checkpoint(ctx context.Context) error {
 	}
 	e.Value, e.End = int64(saved.Version), now()
 	// A call on the store tells whether the servers went back meanwhile.
-	if _, err = c.List(ctx); err == nil && saved.Bytes > 0 {
+	if _, err = c.List(ctx); err == nil && saved.Bytes > 0 && f.rollsBack {
 		f.record(e)
 	}
 	return err
@@ -230,29 +231,21 @@ func (f *faultJob) checkpoint(ctx context.Context) error {
 
 // checkpoints asks for one after another. One may fail only in the ways that a fault can cause.
 func (f *faultJob) checkpoints(ctx context.Context) {
-	for ; ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
+	for ; ctx.Err() == nil; time.Sleep(rand.N(f.timeout / 2)) {
 		err := f.checkpoint(ctx)
-		_, rolledBack := errors.AsType[*kv.RollbackError](err)
-		fromFault := rolledBack || errors.Is(err, core.ErrPeerLost) || errors.Is(err, core.ErrPeerLeft) || errors.Is(err, kv.ErrCheckpoint)
-		assert.True(f.job.t, err == nil || fromFault || ctx.Err() != nil, "a checkpoint failed: %v", err)
+		assert.True(f.job.t, err == nil || fromFault(err, f.rollsBack) || errors.Is(err, kv.ErrCheckpoint) || ctx.Err() != nil, "a checkpoint failed: %v", err)
 	}
 }
 
-// sweep reads the checkpoints that are new, and removes the old so that the disk does not fill.
-func (f *faultJob) sweep(keep int) {
-	folders, _ := filepath.Glob(f.path("data/checkpoint-*"))
-	var whole []string
-	for _, folder := range folders {
-		version, _ := strconv.ParseUint(strings.TrimPrefix(filepath.Base(folder), "checkpoint-"), 10, 64)
-		if f.saved[version] == nil {
-			f.take(f.path("data"), version)
-		}
-		if f.saved[version] != nil {
-			whole = append(whole, folder)
-		}
-	}
-	for _, folder := range whole[:max(len(whole)-keep, 0)] {
-		require.NoError(f.job.t, os.RemoveAll(folder))
+// auditCheckpoints reads all that were written. It comes last, since it needs the whole history.
+func (f *faultJob) auditCheckpoints() {
+	manifests, err := filepath.Glob(f.path("data/checkpoint-*/manifest.json"))
+	require.NoError(f.job.t, err)
+	for _, manifest := range manifests {
+		folder := filepath.Dir(manifest)
+		version, err := strconv.ParseUint(strings.TrimPrefix(filepath.Base(folder), "checkpoint-"), 10, 64)
+		require.NoError(f.job.t, err)
+		readCheckpoint(f.job.t, folder, func(c *kv.Client) { _, f.saved[version] = f.audit(c) })
 	}
 }
 
@@ -268,9 +261,11 @@ func (f *faultJob) usage(r *role) [3]int {
 	return [...]int{descriptors, len(memfds), int(scrape(f.job.t, r.metrics)["go_goroutines"])}
 }
 
-func startFaultJob(t *testing.T) *faultJob {
-	f := &faultJob{job: local.newJob(t, "PINION_TOKEN=test", "PINION_JOIN_TIMEOUT=20s").impatient(), network: newSwitchboard(t)}
-	f.history = history{t: t, saved: map[uint64]map[string]int64{}, torn: map[string][]int64{}}
+func startFaultJob(j *job, durability string, timeout time.Duration, providers []string) *faultJob {
+	t := j.t
+	j.env = append(j.env, "PINION_TOKEN="+testToken, fmt.Sprint("PINION_JOIN_TIMEOUT=", 10*timeout), fmt.Sprint("PINION_PEER_TIMEOUT=", timeout), "PINION_DURABILITY="+durability)
+	f := &faultJob{job: j, providers: providers, rollsBack: durability == "checkpoint", timeout: timeout, network: newSwitchboard(t)}
+	f.history = history{t: t, saved: map[uint64]map[string]int64{}}
 	service := func(name, arguments string) *role {
 		r := &role{name: name, listen: vacantAddr(t), metrics: vacantAddr(t)}
 		r.command = slices.Concat([]string{filepath.Join(binDir, "kvserver")}, strings.Fields(arguments), []string{"--listen", r.listen, "--metrics", r.metrics})
@@ -279,12 +274,16 @@ func startFaultJob(t *testing.T) *faultJob {
 	}
 	f.meetAt(f.network.front(service("the scheduler", "scheduler --workers 3 --min-workers 2 --servers 2").listen))
 	for rank := range 2 {
-		r := service(fmt.Sprint("server ", rank), fmt.Sprintf("server --rank %d --keep-checkpoints 100000 --data %s", rank, f.path("data")))
+		r := service(fmt.Sprint("server ", rank), fmt.Sprintf("server --rank %d --data %s", rank, f.path("data")))
+		if f.rollsBack {
+			r.command = append(r.command, "--keep-checkpoints", "100000")
+		}
 		r.command = append(r.command, "--advertise", f.network.front(r.listen))
 	}
 	self, err := os.Executable()
 	require.NoError(t, err)
-	for rank, provider := range []string{"shm", "tcp", "tcp"} {
+	for rank := range 3 {
+		provider := providers[rank%len(providers)]
 		f.others = append(f.others, &role{name: fmt.Sprint("worker ", rank), command: []string{self, faultWorkerArgument}, env: []string{"PINION_PROVIDER=" + provider}})
 	}
 	t.Cleanup(func() {
@@ -303,18 +302,40 @@ func startFaultJob(t *testing.T) *faultJob {
 	return f
 }
 
-// TestFaults takes FAULTS and SEED from the environment. The seed fixes the faults, and not the timing.
+// TestFaults takes FAULTS, SEED and the workers' PROVIDERS from the environment. The seed fixes the faults, and not the timing.
 func TestFaults(t *testing.T) {
 	t.Parallel()
-	faults, err := strconv.Atoi(cmp.Or(os.Getenv("FAULTS"), "36"))
-	require.NoError(t, err)
-	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("SEED"), "1"), 10, 64)
-	require.NoError(t, err)
-	f, random := startFaultJob(t), rand.New(rand.NewPCG(seed, 0))
+	providers := strings.Split(cmp.Or(os.Getenv("PROVIDERS"), "shm,tcp,tcp"), ",")
+	for durability, share := range map[string]int{"log": 1, "checkpoint": 3} {
+		t.Run(durability, func(t *testing.T) {
+			t.Parallel()
+			startFaultJob(local.newJob(t), durability, peerTimeout, providers).run(setting(t, "FAULTS", 30) / share)
+		})
+	}
+}
+
+// setting reads a number from the environment.
+func setting(t testing.TB, name string, usual int) int {
+	n, err := strconv.Atoi(cmp.Or(os.Getenv(name), fmt.Sprint(usual)))
+	require.NoError(t, err, name)
+	return n
+}
+
+func (f *faultJob) run(faults int) {
+	t := f.job.t
+	random := rand.New(rand.NewPCG(uint64(setting(t, "SEED", 1)), 0))
 	for _, r := range f.services {
 		f.supervise(r)
 	}
-	f.start("list").succeeds()
+	c, zeros := f.visit(), slices.Concat(counterTensors("wide", 0), counterTensors("small", 0))
+	for i := range registers {
+		zeros = append(zeros, kv.Wrap(fmt.Sprint("register ", i), []int64{0}))
+	}
+	require.NoError(t, c.Push(t.Context(), kv.Set, zeros...))
+	require.NoError(t, c.Close())
+	for _, provider := range f.providers {
+		f.start("list --provider %s", provider).succeeds() // A device is opened on first use.
+	}
 	var idle [][3]int
 	for _, r := range f.services {
 		idle = append(idle, f.usage(r))
@@ -330,15 +351,15 @@ func TestFaults(t *testing.T) {
 	f.recovers("its start")
 	require.NoError(t, f.checkpoint(ctx), "before any fault")
 	saving.Go(func() { f.checkpoints(ctx) })
-	kinds := map[string]int{}
+	kinds, struck := map[string]int{}, 0
 	// The last quarter spares the services, so that what they leak adds up.
 	for i := 0; i < faults && !t.Failed(); i++ {
 		time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
 		what := f.strike(random, i >= faults*3/4)
-		if kinds[what]++; random.IntN(4) > 0 || i == faults-1 {
+		struck++
+		if kinds[strings.TrimRight(what, " 012")]++; random.IntN(4) > 0 || i == faults-1 {
 			f.recovers(fmt.Sprintf("fault %d, %s", i, what))
 		}
-		f.sweep(10)
 	}
 	stop()
 	saving.Wait()
@@ -360,6 +381,16 @@ func TestFaults(t *testing.T) {
 	}
 	f.until("the workers to leave", func() bool { return f.status().Present == 0 })
 	require.NoError(t, f.checkpoint(t.Context()), "after the last fault")
+	for _, r := range f.others {
+		<-r.ended
+	}
+	c = f.visit()
+	applied, _ := f.audit(c)
+	var origin int64
+	if _, at := c.Origin(); f.rollsBack {
+		origin = at.UnixMicro()
+	}
+	require.NoError(t, c.Close())
 	for _, r := range slices.Backward(f.services) {
 		r.signal(syscall.SIGTERM)
 		select {
@@ -369,9 +400,9 @@ func TestFaults(t *testing.T) {
 		}
 	}
 	f.running.Wait()
-	f.sweep(10)
-	f.checkWhole()
-	operations := f.checkLinear()
-	assert.Positive(t, len(f.saved))
-	t.Logf("%d faults, %d checkpoints and %d calls on registers: %v", faults, len(f.saved), operations, kinds)
+	f.auditCheckpoints()
+	assert.NotEmpty(t, f.saved)
+	t.Logf("%d faults: %v", struck, kinds)
+	t.Logf("writes to counters: %v", f.checkWrites(applied, origin))
+	t.Logf("%d pulls of counters, %d calls on registers, and %d checkpoints", f.checkCounts(applied, f.rollsBack), f.checkLinear(), slices.Max(slices.Collect(maps.Keys(f.saved))))
 }

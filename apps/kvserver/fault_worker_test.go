@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -16,6 +18,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/settings"
 	"github.com/pinion-ps/pinion/providers/all"
@@ -31,17 +34,63 @@ const (
 
 	// wideLength has parts on both servers.
 	wideLength = 64 << 10
+
+	// receiptsPerKey is how many writes share a key, or a row, for their receipts.
+	receiptsPerKey = 64
 )
+
+// A counter is keys, or rows, to all of which each write adds 1. The same commit adds 1 to the write's own receipt,
+// so the store tells in the end how often each write was applied, even one whose outcome its caller never learnt.
+var (
+	counterKeys  = map[string][]string{"wide": {"wide", "beside 0", "beside 1"}, "small": {"small 0", "small 1", "small 2"}}
+	counterTable = kv.Table{Key: "rows", Width: receiptsPerKey}
+	counterRows  = []uint64{4, 5, 6, 7, 8, 9, 12, 19} // half on each of two servers
+)
+
+func counterTensors(counter string, value int32) (tensors []kv.Tensor) {
+	for _, key := range counterKeys[counter] {
+		tensors = append(tensors, kv.Wrap(key, slices.Repeat([]int32{value}, cmp.Or(map[string]int{"wide": wideLength}[key], 3))))
+	}
+	return tensors
+}
+
+func receiptKey(counter string, serial int64) string {
+	return fmt.Sprint("receipts ", counter, " ", serial/receiptsPerKey)
+}
+
+// counts gives the least and the most that the tensors hold.
+func counts(tensors ...kv.Tensor) (least, most int64) {
+	least = math.MaxInt64
+	for _, t := range tensors {
+		values := kv.Values[int32](t)
+		least, most = min(least, int64(slices.Min(values))), max(most, int64(slices.Max(values)))
+	}
+	return least, most
+}
 
 // An event is printed when a call begins, and again with End when it has ended.
 type event struct {
-	Op         string // set, add, pull, wide, round or wrong
-	Key        string
-	Value      int64 // that was given or read; for wide, the count of pushes with this one
-	Origin     int64 // the time at which the servers had last gone back
+	Op         string // on a register set or pull, on a counter add or count; or round, checkpoint or wrong
+	Key        string // a transaction's is "wide rows"
+	Value      int64  // that was given or read; for add, the write's serial number
+	Most       int64  // for count, of which Value is the least
+	Origin     int64  // the time at which the servers had last gone back
 	Version    uint64
 	Begin, End int64
 	Err        string
+	Partial    bool
+	Cancelled  bool
+}
+
+func (e event) acknowledged() bool { return e.End != 0 && e.Err == "" }
+func (e event) unknown() bool      { return e.End == 0 || e.Partial }
+
+// fromFault reports whether a fault can cause the error.
+func fromFault(err error, rollsBack bool) bool {
+	if _, rolledBack := errors.AsType[*kv.RollbackError](err); rolledBack {
+		return rollsBack
+	}
+	return errors.Is(err, core.ErrPeerLost) || errors.Is(err, core.ErrPeerLeft) || errors.Is(err, kv.ErrAgain)
 }
 
 func now() int64 {
@@ -52,8 +101,12 @@ func now() int64 {
 
 type faultWorker struct {
 	*kv.Worker
-	mu  sync.Mutex
-	out *json.Encoder
+	random    *rand.Rand    // for the calls on the store
+	pace      time.Duration // a pause between calls, which is longer on a machine that needs a longer peer timeout
+	took      int64         // by the last of those that succeeded
+	rollsBack bool
+	mu        sync.Mutex
+	out       *json.Encoder
 }
 
 func (w *faultWorker) print(e event) {
@@ -73,70 +126,110 @@ func (w *faultWorker) call(what string, f func(context.Context) error) error {
 	if ctx.Err() != nil {
 		w.wrong("%s hung: %v", what, err)
 	} else if err != nil {
-		time.Sleep(20 * time.Millisecond)
+		time.Sleep(20 * w.pace)
 	}
 	return err
 }
 
-func (w *faultWorker) record(e event, f func(context.Context, *event) error) error {
-	version, at := w.Origin()
-	e.Version, e.Origin, e.Begin = version, at.UnixMicro(), now()
-	w.print(e)
-	err := w.call(e.Op, func(ctx context.Context) error { return f(ctx, &e) })
-	if e.End = now(); err != nil {
-		e.Err = err.Error()
+// record cancels one call in ten, at some point of its way.
+func (w *faultWorker) record(e event, f func(context.Context, *event) error) {
+	if version, at := w.Origin(); w.rollsBack {
+		e.Version, e.Origin = version, at.UnixMicro()
 	}
+	e.Begin = now()
 	w.print(e)
-	return err
-}
-
-func (w *faultWorker) useRegister(random *rand.Rand) {
-	e := event{Op: []string{"set", "add", "pull", "pull"}[random.IntN(4)], Key: fmt.Sprint("register ", random.IntN(registers)), Value: random.Int64N(1 << 40)}
-	_ = w.record(e, func(ctx context.Context, e *event) (err error) {
-		value := []int64{e.Value}
-		switch e.Op {
-		case "set":
-			return w.Push(ctx, kv.Set, kv.Wrap(e.Key, value))
-		case "add":
-			return w.Push(ctx, kv.Add, kv.Wrap(e.Key, value))
+	err := w.call(e.Op, func(ctx context.Context) error {
+		if w.random.IntN(10) == 0 {
+			var cancel func()
+			ctx, cancel = context.WithTimeout(ctx, time.Duration(w.random.Int64N(2*w.took+1)))
+			defer cancel()
 		}
-		if err = w.Pull(ctx, kv.Wrap(e.Key, value)); errors.Is(err, kv.ErrUnknownKey) {
-			value[0], err = 0, nil
-		}
-		e.Value = value[0]
+		err := f(ctx, &e)
+		e.End, e.Cancelled = now(), errors.Is(err, context.DeadlineExceeded) && ctx.Err() != nil
 		return err
 	})
+	if err == nil {
+		w.took = e.End - e.Begin
+	} else {
+		e.Err, e.Partial = err.Error(), errors.Is(err, kv.ErrPartial)
+	}
+	if err != nil && !e.Cancelled && !fromFault(err, w.rollsBack) {
+		w.wrong("%s of %s: %v", e.Op, e.Key, err)
+	}
+	w.print(e)
 }
 
-// useStore adds ones to a key of its own, and takes a new key after any failure.
-func (w *faultWorker) useStore(stop context.Context, random *rand.Rand) {
-	prefix, ones, got := fmt.Sprintf("wide %d ", w.Rank()), slices.Repeat([]int32{1}, wideLength), make([]int32, wideLength)
-	for stop.Err() == nil {
-		_, origin := w.Origin()
-		key := fmt.Sprint(prefix, now())
-		err := w.call("delete", func(ctx context.Context) error {
-			infos, err := w.List(ctx)
-			for _, info := range infos {
-				if strings.HasPrefix(info.Key, prefix) && err == nil {
-					err = w.Delete(ctx, info.Key)
-				}
-			}
-			return err
-		})
-		for count := int64(1); err == nil && stop.Err() == nil; count++ {
-			time.Sleep(time.Duration(random.IntN(4)) * time.Millisecond)
-			w.useRegister(random)
-			if _, at := w.Origin(); !at.Equal(origin) {
-				break
-			}
-			err = w.record(event{Op: "wide", Key: key, Value: count}, func(ctx context.Context, _ *event) error { return w.Push(ctx, kv.Add, kv.Wrap(key, ones)) })
-			if err == nil {
-				err = w.call("pull", func(ctx context.Context) error { return w.Pull(ctx, kv.Wrap(key, got)) })
-			}
-			if err == nil && (int64(slices.Min(got)) != count || int64(slices.Max(got)) != count) {
-				w.wrong("%s holds %d to %d after %d pushes", key, slices.Min(got), slices.Max(got), count)
-			}
+func (w *faultWorker) useRegister(ctx context.Context, e *event) error {
+	value := []int64{e.Value}
+	if e.Op == "set" {
+		return w.Push(ctx, kv.Set, kv.Wrap(e.Key, value))
+	}
+	err := w.Pull(ctx, kv.Wrap(e.Key, value))
+	e.Value = value[0]
+	return err
+}
+
+func (w *faultWorker) add(ctx context.Context, e *event) error {
+	receipt := make([]int32, receiptsPerKey)
+	receipt[e.Value%receiptsPerKey] = 1
+	tensors := func(counter string) []kv.Tensor {
+		return append(counterTensors(counter, 1), kv.Wrap(receiptKey(counter, e.Value), receipt))
+	}
+	ids := append(slices.Clone(counterRows), uint64(e.Value/receiptsPerKey))
+	rows := append(slices.Repeat([]float32{1}, len(counterRows)*receiptsPerKey), make([]float32, receiptsPerKey)...)
+	rows[len(counterRows)*receiptsPerKey+int(e.Value%receiptsPerKey)] = 1
+	switch e.Key {
+	case "wide", "small":
+		return w.Push(ctx, kv.Add, tensors(e.Key)...)
+	case "rows":
+		return w.PushRows(ctx, counterTable, kv.Add, ids, rows)
+	}
+	tx := w.Begin()
+	defer tx.Abort()
+	err := tx.PushRows(ctx, counterTable, kv.Add, ids, rows)
+	for _, t := range tensors("wide") {
+		if err == nil {
+			err = tx.Push(ctx, kv.Add, t)
 		}
+	}
+	if err != nil {
+		return err
+	}
+	return tx.Commit(ctx)
+}
+
+// count reads keys in one call, or in several through a snapshot. A pull of rows is no snapshot.
+func (w *faultWorker) count(ctx context.Context, e *event) (err error) {
+	tensors := counterTensors(e.Key, -1)
+	switch {
+	case e.Key == "rows":
+		rows := make([]float32, len(counterRows)*receiptsPerKey)
+		err = w.PullRows(ctx, counterTable, counterRows, rows)
+		e.Value, e.Most = int64(slices.Min(rows)), int64(slices.Max(rows))
+		return err
+	case w.random.IntN(3) > 0:
+		err = w.Pull(ctx, tensors...)
+	default:
+		var snapshot *kv.Snapshot
+		if snapshot, err = w.Snapshot(ctx); err != nil {
+			return err
+		}
+		defer snapshot.Release()
+		for i := 0; i < len(tensors) && err == nil; i++ {
+			err = snapshot.Pull(ctx, tensors[i])
+		}
+	}
+	e.Value, e.Most = counts(tensors...)
+	return err
+}
+
+func (w *faultWorker) useStore(stop context.Context, serial int64) {
+	pick := func(names ...string) string { return names[w.random.IntN(len(names))] }
+	for ; stop.Err() == nil; serial++ {
+		time.Sleep(time.Duration(w.random.IntN(4)) * w.pace)
+		w.record(event{Op: pick("set", "pull"), Key: fmt.Sprint("register ", w.random.IntN(registers)), Value: serial}, w.useRegister)
+		w.record(event{Op: "add", Key: pick("wide", "small", "rows", "wide rows"), Value: serial}, w.add)
+		w.record(event{Op: "count", Key: pick("wide", "small", "rows")}, w.count)
 	}
 }
 
@@ -170,7 +263,7 @@ func (w *faultWorker) useRounds(stop context.Context) {
 			if w.print(event{Op: "round", Value: int64(len(members)), End: now()}); n == 5 {
 				err = w.call("barrier", func(ctx context.Context) error { return w.Barrier(ctx) })
 			}
-			time.Sleep(5 * time.Millisecond)
+			time.Sleep(5 * w.pace)
 		}
 	}
 }
@@ -197,9 +290,9 @@ func runFaultWorker(seed uint64) error {
 	if err != nil {
 		return err
 	}
-	w := &faultWorker{Worker: joined, out: json.NewEncoder(os.Stdout)}
+	w := &faultWorker{Worker: joined, pace: cfg.PeerTimeout / 2000, random: rand.New(rand.NewPCG(seed, 0)), rollsBack: os.Getenv("PINION_DURABILITY") == "checkpoint", out: json.NewEncoder(os.Stdout)}
 	var uses sync.WaitGroup
-	uses.Go(func() { w.useStore(stop, rand.New(rand.NewPCG(seed, 0))) })
+	uses.Go(func() { w.useStore(stop, int64(seed)<<32) })
 	uses.Go(func() { w.useRounds(stop) })
 	uses.Wait()
 	err = errors.Join(w.Close(), goleak.Find())

@@ -16,6 +16,10 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/providers/all"
 )
 
 // A machine is where the tests run: this one, or the far slower Soft-RoCE guest.
@@ -116,6 +120,22 @@ func each(n int, line string) (lines []string) {
 		lines = append(lines, strings.ReplaceAll(line, "#", fmt.Sprint(rank)))
 	}
 	return lines
+}
+
+// testToken is for jobs that the test's own process visits.
+const testToken = "test"
+
+func providersNamed(names []string) []core.Provider {
+	return slices.DeleteFunc(all.Providers(), func(p core.Provider) bool { return !slices.Contains(names, p.Name()) })
+}
+
+// visit gives a client in this process, which uses shm if the servers allow it. It is closed when the test ends.
+func (j *job) visit() *kv.Client {
+	j.t.Helper()
+	c, err := kv.Visit(j.t.Context(), kv.Config{Scheduler: j.addr, Token: testToken, Providers: providersNamed(localProviders)})
+	require.NoError(j.t, err)
+	j.t.Cleanup(func() { _ = c.Close() }) // Its servers may have been killed.
+	return c
 }
 
 type report struct {

@@ -80,7 +80,7 @@ func TestMetricsAndStatusSayWhatTheJobDid(t *testing.T) {
 }
 
 func TestHealthAndReadiness(t *testing.T) {
-	j, addr := local.newJob(t), vacantAddr(t)
+	j, addr := local.newJob(t, "PINION_DURABILITY=checkpoint"), vacantAddr(t)
 	notices, err := net.ListenPacket("unixgram", "@"+j.dir)
 	require.NoError(t, err)
 	defer notices.Close()
@@ -111,7 +111,7 @@ func TestHealthAndReadiness(t *testing.T) {
 	second.addr()
 	second.signal(syscall.SIGTERM)
 	second.succeeds()
-	routes(http.StatusServiceUnavailable, "holds writes")
+	routes(http.StatusServiceUnavailable, "refuses writes")
 	first.signal(syscall.SIGTERM)
 	assert.Equal(t, "STOPPING=1", told(j.patience))
 	first.succeeds()

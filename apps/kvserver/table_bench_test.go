@@ -106,6 +106,7 @@ func BenchmarkTableBesideRedis(b *testing.B) {
 			ids[i] = rowID(min(first+i, rows-1))
 		}
 		require.NoError(b, pull(shm, pooled))
+		require.NoError(b, shm.PushRows(b.Context(), benchTable, kv.Set, ids, kv.Values[float32](pooled)))
 		require.NoError(b, peer.send("MSET", ids, pooled.Data))
 	}
 	const data = rows * rowWidth * 4

@@ -29,3 +29,8 @@ func TestVerbsLongAsRootManyPeers(t *testing.T) {
 		t.Run(cards[i].name, func(t *testing.T) { manyPeers(t, cards[i].env, limit) })
 	}
 }
+
+// The emulator is too slow for the usual peer timeout, and its one CPU has no time for spinning.
+func TestVerbsLongFaults(t *testing.T) {
+	startFaultJob(verbsJob(t, "PINION_SPIN_TIME=1ns"), "log", 10*peerTimeout, []string{"ibverbs"}).run(setting(t, "FAULTS", 100))
+}

@@ -60,6 +60,7 @@ func (w writer) process(s process.Sample) {
 			put(w, "pool_bytes", "Pool memory, by tier and state.", bytes, "tier", name, "state", state)
 		}
 	}
+	put(w, "pool_heap_bytes", "Memory of Go's heap that counts towards the pool's limit.", p.Heap)
 	put(w, "pool_limit_bytes", "The most that the pool may hold.", p.Limit)
 	put(w, "pinned_bytes", "Memory that is pinned, with the cards' queues.", p.Pinned)
 	put(w, "pin_budget_bytes", "The most that may be pinned.", p.PinBudget)
@@ -77,6 +78,7 @@ func (w writer) process(s process.Sample) {
 func (w writer) server(r *wire.ServerReport) {
 	put(w, "keys", "Keys whose home is this server.", r.Keys)
 	put(w, "stored_bytes", "Bytes of stored parts and rows.", r.Bytes)
+	put(w, "lost_keys", "Keys of which this server lacks what its predecessor held.", r.Lost)
 	put(w, "rows", "Rows of all tables.", r.Rows)
 	for provider, count := range r.Clients {
 		put(w, "workers", "Connected workers.", count, "provider", provider)
@@ -107,6 +109,7 @@ func (w writer) server(r *wire.ServerReport) {
 	if !r.Durable {
 		return
 	}
+	put(w, "log_bytes", "Bytes logged since the last checkpoint.", r.LogBytes)
 	put(w, "checkpoint_version", "The last whole checkpoint, or 0.", r.Checkpoint)
 	put(w, "checkpoints_total", "Checkpoints written.", r.Saves.Written)
 	put(w, "checkpoint_failures_total", "Checkpoints that this server could not write.", r.Saves.Failed)

@@ -1,6 +1,8 @@
 package settings
 
 import (
+	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,6 +19,7 @@ const defaultInterval = 10 * time.Minute
 type Job struct {
 	workers, minWorkers, servers, keep int
 	data                               string
+	durability                         kv.Durability
 	interval                           time.Duration
 }
 
@@ -29,18 +32,35 @@ func (j *Job) AddSize(flags *pflag.FlagSet, servers bool) {
 	}
 }
 
-// AddData adds the flags for checkpoints.
+// AddData adds the flags for the data folder.
 func (j *Job) AddData(flags *pflag.FlagSet) {
 	j.keep, j.interval = 2, defaultInterval
-	flags.StringVar(&j.data, "data", "", "keep checkpoints in the folder `DIR`, and start from the last")
-	flags.Var(parsed[time.Duration]{&j.interval, "TIME", parseInterval}, "checkpoint-interval", "how often to write one if anything has changed, or off")
-	flags.Var(between(1, 1<<20, &j.keep), "keep-checkpoints", "how many stay on disk")
+	flags.StringVar(&j.data, "data", "", "keep the store in the folder `DIR`, and start from what is there")
+	flags.Var(durability{&j.durability}, "durability", "log syncs each write to --data before it is acknowledged; checkpoint is faster, and rolls back when a server is lost")
+	flags.Var(parsed[time.Duration]{&j.interval, "TIME", parseInterval}, "checkpoint-interval", "how often to write a checkpoint if anything has changed, or off")
+	flags.Var(between(1, 1<<20, &j.keep), "keep-checkpoints", "how many checkpoints stay on disk")
 }
 
 // Apply puts what the flags say into cfg.
 func (j *Job) Apply(cfg *kv.Config) {
 	cfg.Workers, cfg.MinWorkers, cfg.Servers, cfg.KeepCheckpoints = j.workers, j.minWorkers, j.servers, j.keep
-	cfg.Data, cfg.CheckpointInterval = j.data, j.interval
+	cfg.Data, cfg.Durability, cfg.CheckpointInterval = j.data, j.durability, j.interval
+}
+
+var durabilities = []string{kv.DurabilityLog: "log", kv.DurabilityCheckpoint: "checkpoint"}
+
+type durability struct{ *kv.Durability }
+
+func (d durability) String() string { return durabilities[*d.Durability] }
+func (durability) Type() string     { return strings.Join(durabilities, "|") }
+
+func (d durability) Set(text string) error {
+	i := slices.Index(durabilities, strings.ToLower(strings.TrimSpace(text)))
+	if i < 0 {
+		return errors.New("it must be log or checkpoint")
+	}
+	*d.Durability = kv.Durability(i)
+	return nil
 }
 
 // parseInterval reads a [Duration], or gives 0 for off.

@@ -26,10 +26,14 @@ func Usage(err error) error {
 }
 
 // run calls a program's body, prints its error to stderr, and returns the exit
-// status: 0, 1 for a failure, or 2 for a [Usage] error. SIGINT or SIGTERM ends the
+// status: 0, 1 for a failure, or 2 for a [Usage] error. SIGINT, SIGTERM or SIGHUP ends the
 // context, and a second such signal ends the process.
 func run(program string, body func(context.Context) error) int {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // Under nohup it is.
+		signals = append(signals, syscall.SIGHUP)
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	defer stop()
 	context.AfterFunc(ctx, stop)
 	return report(os.Stderr, program, body(ctx))

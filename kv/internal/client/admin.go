@@ -12,7 +12,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// An Admin is a client of one server, for reports and checkpoints. It pins nothing,
+// An Admin is a client of one server, for reports and orders. It pins nothing,
 // opens no session and does not reconnect. It is safe for concurrent use.
 type Admin struct{ server *connection }
 
@@ -22,6 +22,9 @@ func DialAdmin(ctx context.Context, m *control.Member, rank int, at wire.ServerA
 	s := c.addServer(rank)
 	a := &attempt{server: s, opened: new(wire.Opened)}
 	hello := wire.Hello{To: wire.Server, From: wire.Client, Server: at.ID}
+	if m.Role == wire.Server {
+		hello.From = wire.Server
+	}
 	peer, err := m.Node.Dial(ctx, m.ServerAddr(at.Addr), fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
 	if err != nil {
 		return Admin{}, err
@@ -50,10 +53,18 @@ func (a Admin) ask(ctx context.Context, op wire.Op, payload []byte, answer any) 
 	return json.Unmarshal(answers[0], answer)
 }
 
-// Order has the server take a step of a checkpoint.
+// Order has the server take a step, or answer a question.
 func (a Admin) Order(ctx context.Context, order wire.Order) (o wire.Outcome, err error) {
-	err = a.ask(ctx, wire.Checkpoint, wire.JSON(order), &o)
+	err = a.ask(ctx, wire.Command, wire.JSON(order), &o)
 	return o, err
+}
+
+// Keys gives take every tensor that the server knows, a page at a time, and returns its tables.
+func (a Admin) Keys(ctx context.Context, take func([]wire.Entry)) (map[string]wire.TableEntry, error) {
+	if err := a.server.client.readTensors(ctx, wire.Request{Flags: wire.FlagAll}, take); err != nil {
+		return nil, err
+	}
+	return a.server.client.Tables(ctx)
 }
 
 // Checkpoint has server 0 take all servers through a checkpoint.

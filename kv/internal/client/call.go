@@ -5,13 +5,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/commit"
+	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/tensor"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
+
+// settleTime is how long a write whose context has ended waits to hear whether it has committed.
+const settleTime = 100 * time.Millisecond
 
 // A call is the requests that one method makes, and the one way in which a client waits for servers.
 type call struct {
@@ -23,6 +29,9 @@ type call struct {
 	requests []*request      // those of one tensor, or of one exchange, are neighbours
 	located  []tensor.Tensor // copies of the caller's tensors, which say on which GPU they lie
 	batch    batch
+	own      transaction
+	holder   commit.Holder // of its keys, among the client's calls
+	onGrant  func()
 
 	callState
 }
@@ -32,6 +41,9 @@ type callState struct {
 	tensors int
 	pending int            // open requests, and one more until the call is sealed
 	fenced  *tensor.Fenced // while it waits for its GPU
+	queued  bool           // behind the client's earlier calls on its keys
+	tx      *transaction   // that it is, or is part of; or nil
+	exposed bool           // some of its memory is the pool's or a GPU's, which a server can reach by itself
 	loose   bool
 	traces  []Trace
 
@@ -62,12 +74,9 @@ func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
 	case rollback != nil:
 		c.rollback = nil
 		return nil, rollback
-	case c.away > 0 && op.Writes():
-		// The other servers would apply their parts of the write, and the next checkpoint would hold half of it.
-		for _, s := range c.servers {
-			if s.session.Durable() && s.session.Err() != nil {
-				return nil, s.session.Err()
-			}
+	case op.Transactional():
+		if err := c.checkSlots(); err != nil {
+			return nil, err
 		}
 	}
 	return c.newCall(op, tensors)
@@ -76,7 +85,7 @@ func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
 // newRequest adds a request. first is the index of the call's first request for the same tensor.
 func (k *call) newRequest(s *connection, key string, first int) *request {
 	r := k.client.requests.Get()
-	r.call, r.server, r.key, r.first = k, s, key, first
+	r.call, r.server, r.key, r.first, r.onGPU, r.witness = k, s, key, first, false, false
 	k.requests = append(k.requests, r)
 	return r
 }
@@ -97,10 +106,51 @@ func (c *Client) flush(ctx context.Context) {
 
 // seal says that all of the call's requests have been posted, or have failed to be.
 func (k *call) seal() {
-	if k.err != nil && !k.refused {
+	if k.err != nil && !k.refused && k.tx == nil {
 		k.cancel(k.err)
 	}
+	k.settle()
+}
+
+// settle counts one thing less that the call waits for.
+func (k *call) settle() {
 	k.pending--
+	if k.pending > 0 {
+		return
+	}
+	k.signal.Fire()
+	if len(k.holder.Keys) > 0 {
+		k.client.locks.Unlock(&k.holder)
+		k.client.locks.Wake()
+	}
+}
+
+// order has the call go on when the client's earlier calls on its keys have ended.
+func (k *call) order(writes bool) {
+	if k.onGrant == nil { // It is made once, so that later calls allocate nothing.
+		k.onGrant = k.granted
+	}
+	k.pending++
+	k.holder.Writes, k.queued = writes, true
+	if len(k.holder.Keys) == 0 || k.client.locks.Lock(&k.holder, k.onGrant) {
+		k.granted()
+	}
+}
+
+// granted leaves the count that order has added to the transaction, if there is one.
+func (k *call) granted() {
+	k.queued = false
+	switch t := k.tx; {
+	case t == nil:
+		for _, r := range k.requests {
+			r.post()
+		}
+		k.seal()
+	case t.explicit:
+		t.Seal()
+	default:
+		t.attempt()
+	}
 }
 
 func (k *call) handle() async.Handle { return async.New(k, k.use) }
@@ -163,23 +213,33 @@ func (k *call) poll(ctx context.Context) (err error) {
 func (k *call) finish(ctx context.Context) error {
 	if err := k.poll(ctx); err != nil {
 		err = k.interrupted(err)
-		if k.pending > 0 { // It may have finished while interrupted asked a server.
+		if t := k.tx; t != nil && t.call == k && t.stage == txRunning && t.plan.Writes {
+			t.cancelled = err
+			t.Cancel(err)
+			k.client.push()
+			brief, cancel := context.WithTimeout(context.Background(), settleTime)
+			_ = k.poll(brief) // Without an answer, it is given up.
+			cancel()
+		}
+		if k.pending > 0 { // It may have finished meanwhile.
 			k.cancel(err)
+			k.client.push()
 		}
 	}
 	err := k.err
 	if err == nil && !k.quarantined {
 		return nil
 	}
-	if back, ok := errors.AsType[*RollbackError](err); ok {
-		if k.client.rollback == error(back) { //nolint:errorlint // It asks whether this is the latest.
-			k.client.rollback = nil
-		}
-	} else if err != nil && k.op.Pushes() && len(k.requests) > 0 && (len(k.requests) > 1 || !k.refused) {
-		err = errors.Join(err, wire.ErrPartial)
-	}
-	if k.quarantined {
+	if k.quarantined && (err != nil || !k.op.Writes()) { // A write that has committed has been read to its end.
 		err = errors.Join(err, core.ErrQuarantined)
+	}
+	return k.client.reported(err)
+}
+
+// reported takes note that the user is given an error, which may be the latest rollback.
+func (c *Client) reported(err error) error {
+	if c.rollback != nil && errors.Is(err, c.rollback) {
+		c.rollback = nil
 	}
 	return err
 }
@@ -188,6 +248,9 @@ func (k *call) finish(ctx context.Context) error {
 func (k *call) interrupted(why error) error {
 	if k.fenced != nil {
 		return fmt.Errorf("waiting for a GPU stream: %w", why)
+	}
+	if k.queued {
+		return fmt.Errorf("waiting for an earlier call on the same keys: %w", why)
 	}
 	for _, r := range k.requests {
 		if !r.open || !k.op.Moves() {
@@ -206,17 +269,25 @@ func (k *call) interrupted(why error) error {
 func (k *call) recycle() {
 	c := k.client
 	for _, r := range k.requests {
-		r.src.Memory, r.dst.Memory, r.result, r.payload = nil, nil, nil, nil
+		r.src.Memory, r.dst.Memory, r.result, r.payload, r.from, r.to, r.listed, r.key = nil, nil, nil, nil, nil, nil, nil, ""
 		c.requests.Put(r)
 	}
-	clear(k.located)
-	k.requests, k.located, k.traces = k.requests[:0], k.located[:0], nil
+	k.requests, k.located, k.holder.Keys, k.traces, k.tx = container.Emptied(k.requests), container.Emptied(k.located), container.Emptied(k.holder.Keys), nil, nil
 	c.inFlight -= k.tensors
 	c.calls.Put(k)
 }
 
 // cancel fails the call for a cause on this side, and gives up all that is left of it.
 func (k *call) cancel(err error) {
+	k.pending++
+	defer k.settle()
+	if k.tx != nil {
+		k.tx.stop(err)
+		k.err = cmp.Or(k.err, k.tx.failure)
+	} else if k.queued {
+		k.queued = false
+		k.pending--
+	}
 	k.err = cmp.Or(k.err, err)
 	if k.fenced != nil {
 		k.fenced.Drop()
@@ -239,18 +310,20 @@ func (k *call) cancel(err error) {
 // cancelCalls fails the call of each request.
 func cancelCalls(requests []*request, why error) {
 	for _, r := range requests {
-		if r.open {
+		if r.open && r.call != nil {
 			r.call.cancel(why)
 		}
 	}
 }
 
-// refuse fails the call with a server's answer, and gives up the other requests for the same tensor.
+// refuse fails the call with a server's answer, and gives up a round's or an exchange's other requests for the same tensor.
 func (k *call) refuse(r *request, f *wire.Failure) {
 	if k.err == nil {
 		k.err, k.refused = f.Err(), true
 	}
-	delete(k.client.stored, r.key) // It may have been deleted.
+	if !k.op.Collective() {
+		return // The other servers answer by themselves, and so leave no memory in quarantine.
+	}
 	end := r.first
 	for end < len(k.requests) && k.requests[end].first == r.first {
 		end++
@@ -264,23 +337,22 @@ func (k *call) giveUp(requests []*request, f *wire.Failure) {
 	for _, r := range requests {
 		if r.open {
 			r.server.cancel(r, why)
-			k.close(r)
+			r.tx = nil
+			r.takeBack()
+			k.settle()
 		}
 	}
 }
 
-// close takes a request's memory back from the server, and counts the request as finished.
-func (k *call) close(r *request) {
+// takeBack closes a request, and takes its memory back from the server. The caller then settles it.
+func (r *request) takeBack() {
+	k := r.call
 	r.open = false
 	if r.src.Memory != nil {
 		k.quarantined = r.src.Revoke() || k.quarantined
 	}
 	if r.dst.Memory != nil {
 		k.quarantined = r.dst.Revoke() || k.quarantined
-	}
-	k.pending--
-	if k.pending == 0 {
-		k.signal.Fire()
 	}
 }
 
@@ -297,8 +369,9 @@ func (k *call) ask(ctx context.Context, questions ...question) (answers [][]byte
 	defer k.recycle()
 	for i, q := range questions {
 		r := k.newRequest(q.server, q.key, i)
-		r.payload, q.header.Op = q.payload, k.op
-		q.server.post(r, &q.header, 0)
+		r.head, r.listed = q.header, q.payload
+		r.head.Op = k.op
+		r.post()
 	}
 	k.client.flush(ctx)
 	k.seal()

@@ -2,13 +2,13 @@
 //
 // A call is one or more requests, each to one server. To follow a push:
 //
-//  1. [Client.StartPush] checks the tensors, and looks up the keys that it does not know on their home servers.
-//  2. A tensor that a GPU is still producing waits in a [tensor.FenceQueue].
+//  1. [Client.StartPush] checks the tensors. One that a GPU is still producing waits in a [tensor.FenceQueue].
+//  2. The call waits for the client's earlier calls on its keys, and becomes a transaction; see package commit.
 //  3. Each server that has a part of a tensor is sent a request. A small tensor travels inside it.
 //     A large one is lent under a grant, and the server fetches its parts when it has room for them.
-//  4. The caller's goroutine polls the links in Wait until every request is answered.
+//  4. The caller's goroutine polls the links in Wait until the transaction has ended.
 //
-// If a connection breaks, package session decides which requests are sent again and which fail.
+// If a connection breaks, package session decides which requests are sent again, and package commit which transactions.
 // One mutex guards a client, with all its connections, calls and requests.
 package client
 
@@ -16,12 +16,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/control"
 	"github.com/pinion-ps/pinion/kv/internal/membership"
@@ -46,16 +48,23 @@ type Client struct {
 
 	mu       sync.Mutex
 	servers  []*connection
-	away     int                  // how many of those are not up
-	stored   map[string]wire.Spec // keys that were stored when this client last asked; a table's has no type
-	inFlight int                  // tensors
+	away     int // how many of those are not up
+	inFlight int // tensors
 	fenced   tensor.FenceQueue
 
 	origin   wire.Origin
 	rollback error // that no call has reported yet
 
 	generation generation
-	snapshot   snapshot
+
+	id           uint64        // names it to the servers
+	epoch        time.Duration // makes [wire.Clock] the time of day, by which the servers compare the ages of transactions
+	seq          uint64
+	slots        uint32
+	freeSlots    []uint32
+	transactions container.Queue[transaction]
+	locks        commit.Locks // keep its calls on each key in order
+	prompt       bool         // a call has begun that needs this side to answer before it can end
 
 	calls    container.FreeList[call]
 	requests container.FreeList[request]
@@ -65,7 +74,7 @@ type Client struct {
 // New returns a client that has yet to join. It owns the member's process from now on.
 // A roundTimeout, if set, limits each wait for a round.
 func New(member *control.Member, roundTimeout time.Duration) *Client {
-	c := &Client{Process: member.Process, Member: member, roundTimeout: roundTimeout, stored: map[string]wire.Spec{}}
+	c := &Client{Process: member.Process, Member: member, roundTimeout: roundTimeout, id: rand.Uint64() | 1, epoch: time.Duration(time.Now().UnixNano()) - wire.Clock()}
 	c.fenced.Mutex = &c.mu
 	return c
 }
@@ -91,7 +100,7 @@ func (c *Client) Join(ctx context.Context) error {
 	dials, ctx := errgroup.WithContext(ctx)
 	dials.SetLimit(parallelDials)
 	for _, s := range c.servers {
-		dials.Go(func() error { return s.connect(ctx) })
+		dials.Go(func() error { return s.join(ctx, deadline) })
 	}
 	if err := dials.Wait(); err != nil {
 		return err

@@ -23,25 +23,38 @@ type connection struct {
 
 	attempt *attempt     // that succeeded; nil while the connection is not up
 	peer    *fabric.Peer // the latest
-	marked  wire.Epoch   // the last snapshot that this peer was sent a mark for
 	posted  bool         // something, since the last flush
+	header  []byte
 }
 
 // A request is one message to one server.
 type request struct {
-	call     *call
-	server   *connection
-	key      string
-	first    int // the index in the call of its tensor's first request
-	id       uint32
-	open     bool
-	src, dst fabric.Grant
-	result   []byte // where an inline result goes, or a copy of the answer to a question
+	call   *call        // nil for a Lock or a Commit
+	tx     *transaction // while it is open in one
+	server *connection
+	key    string
+	first  int // the index in the call of its tensor's first request
 
-	// With these it can be sent again.
+	// These say what it is, so that it can be sent in each attempt.
+	head     wire.Request
+	from, to []byte
+	listed   []byte // ids or keys
+	onGPU    bool
+	witness  bool // it is sent only if the key turns out to be new
+
+	id              uint32
+	open            bool
+	src, dst        fabric.Grant
+	result          []byte // where an inline result goes, or a copy of the answer to a question
 	header, payload []byte
-	after           wire.Epoch // the last snapshot that the client had marked
-	round           uint64
+	shape           []int64 // the storage of head's
+}
+
+// describe sets the request's header, and keeps no memory of the caller's in it.
+func (r *request) describe(head wire.Request) {
+	r.shape = append(r.shape[:0], head.Shape...)
+	r.head = head
+	r.head.Shape = r.shape
 }
 
 func (c *Client) addServer(rank int) *connection {
@@ -56,13 +69,26 @@ func (c *Client) addServer(rank int) *connection {
 	return s
 }
 
-// lend posts a request for a tensor, inline or under grants. Only the fabric may touch GPU memory.
-func (s *connection) lend(r *request, header wire.Request, size int64, src, dst []byte, onGPU bool) {
+// storeInline is the least default limit for pushes and pulls. On shm they gain by it, and rounds do not.
+const storeInline = 4 << 10
+
+// fitsInline reports whether a tensor travels inside its request, if so many bytes do with it. Only the fabric may touch GPU memory.
+func (s *connection) fitsInline(r *request, bytes int64) bool {
+	size, limit := r.head.Size, min(s.peer.InlineLimit(), wire.MaxInline)
+	if s.client.EagerLimit == 0 && r.head.Op.Transactional() {
+		limit = max(limit, storeInline)
+	}
+	return size == 0 || !r.onGPU && size <= int64(limit) && bytes <= int64(maxInlineBytes-s.session.Inline)
+}
+
+// lend opens a request of a call, with its tensor inline or under grants.
+func (s *connection) lend(r *request, header wire.Request) error {
 	inline := 0
+	r.src.Memory, r.dst.Memory, r.payload, r.result = nil, nil, r.listed, nil
 	switch {
-	case header.Flags.Has(wire.FlagGivenUp):
-	case size == 0 || !onGPU && size <= int64(min(s.peer.InlineLimit(), wire.MaxInline, maxInlineBytes-s.session.Inline)):
-		inline, r.payload, r.result = int(size), src, dst
+	case header.Flags.Has(wire.FlagGivenUp|wire.FlagBare) || !header.Op.Moves():
+	case !header.Op.Rows() && s.fitsInline(r, header.Size):
+		inline, r.payload, r.result = int(header.Size), r.from, r.to
 		if header.Op.Gives() {
 			header.Flags |= wire.FlagInlineIn
 		}
@@ -70,34 +96,34 @@ func (s *connection) lend(r *request, header wire.Request, size int64, src, dst 
 			header.Flags |= wire.FlagInlineOut
 		}
 	default:
-		r.src.Memory, r.dst.Memory = src, dst
+		r.src.Memory, r.dst.Memory = r.from, r.to
 	}
-	s.post(r, &header, inline)
+	err := s.open(r, &header, inline)
+	if err == nil {
+		r.call.pending++
+	}
+	return err
 }
 
-// post opens a request, and queues it if the connection is up. It leaves a failure in the request's call.
-func (s *connection) post(r *request, header *wire.Request, inline int) {
-	k := r.call
-	id, seq, err := s.session.Begin(r, header.Op, inline)
-	if err == nil {
-		if header.Op.Writes() {
-			header.Seq = seq
-		}
-		header.ID, r.id, r.after, r.round = id, id, s.client.snapshot.marked, header.Seq
-		r.header = header.Append(r.header[:0], r.key)
-		if err = s.send(r); err != nil {
-			s.session.Cancel(id)
-		}
+// post is lend outside a transaction. It leaves a failure in the request's call.
+func (r *request) post() {
+	if err, k := r.server.lend(r, r.head), r.call; err != nil && (k.err == nil || k.refused) {
+		k.err, k.refused = err, false
 	}
-	if err != nil {
-		r.src.Memory, r.dst.Memory = nil, nil
-		if k.err == nil || k.refused {
-			k.err, k.refused = err, false
-		}
-		return
+}
+
+// open gives a request its ID, and queues it if the connection is up.
+func (s *connection) open(r *request, header *wire.Request, inline int) (err error) {
+	if r.id, err = s.session.Begin(r, header.Op, inline); err != nil {
+		return err
 	}
-	r.open = true
-	k.pending++
+	header.ID = r.id
+	r.header = header.Append(r.header[:0], r.key)
+	if err = s.send(r); err != nil {
+		s.session.Cancel(r.id)
+	}
+	r.open = err == nil
+	return err
 }
 
 // send does nothing while the connection is down, and leaves a peer that has just broken to Down.
@@ -124,18 +150,28 @@ func (s *connection) send(r *request) error {
 	return nil
 }
 
-// notify sends a message that has no answer. A server that has gone needs no telling.
-func (s *connection) notify(header wire.Request, payload []byte) {
+// queue posts a message that has no answer. A server that has gone needs no telling.
+func (s *connection) queue(header wire.Request, key string, payload []byte) {
 	if s.attempt != nil {
-		_ = s.peer.Post(fabric.Message{Header: header.Append(nil, ""), Payload: payload})
-		s.peer.Push()
+		s.header = header.Append(s.header[:0], key)
+		_ = s.peer.Post(fabric.Message{Header: s.header, Payload: payload})
+		s.posted = true
+	}
+}
+
+// push sends what has been posted, as far as it can without waiting.
+func (c *Client) push() {
+	for _, s := range c.servers {
+		if s.posted {
+			s.posted = false
+			s.peer.Push()
+		}
 	}
 }
 
 func (s *connection) cancel(r *request, why []byte) {
 	if tell := s.session.Cancel(r.id); tell {
-		header := wire.Request{Op: wire.Cancel, ID: r.id}
-		_ = s.peer.Post(fabric.Message{Header: header.Append(nil, ""), Payload: why}) // A server that has gone needs no telling.
+		s.queue(wire.Request{Op: wire.Cancel, ID: r.id}, "", why)
 	}
 }
 
@@ -145,11 +181,23 @@ func (s *connection) answered(id uint32, code wire.Code, d *fabric.Delivery) boo
 	if r == nil {
 		return ok
 	}
+	var failure *wire.Failure
+	var err error
+	if code != 0 {
+		failure = &wire.Failure{Code: code, Text: string(d.Payload)}
+		err = failure.Err()
+	}
 	k := r.call
-	k.close(r)
+	if k == nil {
+		r.open = false
+		return r.tx.answered(r, err, d)
+	}
+	r.takeBack()
+	defer k.settle()
 	switch {
-	case code != 0:
-		k.refuse(r, &wire.Failure{Code: code, Text: string(d.Payload)})
+	case err != nil && r.tx == nil:
+		k.refuse(r, failure)
+	case err != nil:
 	case !k.op.Moves():
 		r.result = bytes.Clone(d.Payload)
 	case len(d.Payload) == len(r.result) || k.loose && len(d.Payload) < len(r.result):
@@ -160,6 +208,9 @@ func (s *connection) answered(id uint32, code wire.Code, d *fabric.Delivery) boo
 	default:
 		k.cancel(wire.Malformed("reply"))
 		return false
+	}
+	if r.tx != nil {
+		r.tx.ended(r, err)
 	}
 	return true
 }

@@ -57,7 +57,7 @@ func (c *Client) StartExchange(ctx context.Context, send, receive []tensor.Tenso
 			traces[i] = Trace{Started: now}
 		}
 	}
-	h, err := c.start(ctx, &w, func() error { return c.awaitGeneration(ctx) })
+	h, err := c.start(ctx, &w)
 	c.Node.Prompt()
 	return h, err
 }
@@ -82,8 +82,11 @@ func (k *call) postExchange(w *work) {
 			if i == count-1 {
 				header.Flags |= wire.FlagLast
 			}
-			header.Length, header.Spec = int64(len(t.Data)), tensor.Spec(t.Info)
-			s.lend(k.newRequest(s, t.Key, 0), header, header.Length, src, dst, tensor.Device(t) != nil)
+			header.Length, header.Size, header.Spec = int64(len(t.Data)), int64(len(t.Data)), tensor.Spec(t.Info)
+			r := k.newRequest(s, t.Key, 0)
+			r.from, r.to, r.onGPU = src, dst, tensor.Device(t) != nil
+			r.describe(header)
+			r.post()
 		}
 		if len(k.traces) > 0 {
 			k.traces[rank].Sent = wire.Clock()

@@ -19,18 +19,8 @@ const missingTime = 100 * time.Millisecond
 type generation struct {
 	wire.Membership
 	ranks  []int
-	broken error              // why the worker has left it
-	rounds map[string]*uint64 // how many of each key the worker has started
-}
-
-func (g *generation) nextRound(key string) uint64 {
-	count := g.rounds[key]
-	if count == nil {
-		count = new(uint64)
-		g.rounds[key] = count
-	}
-	*count++
-	return *count - 1
+	broken error // why the worker has left it
+	counts *counts
 }
 
 // Members gives the ranks of the worker's generation.
@@ -80,7 +70,7 @@ func (c *Client) enterGeneration() {
 	if named.Epoch <= c.generation.Generation {
 		return
 	}
-	g := generation{rounds: map[string]*uint64{}}
+	g := generation{counts: &counts{recent: map[string]*uint64{}}}
 	for rank := range size.Workers {
 		if named.Has(rank*size.Groups + c.Placement.Rank%size.Groups) {
 			g.ranks = append(g.ranks, rank)
@@ -112,7 +102,8 @@ func (c *Client) leaveGeneration(why error) {
 
 func (s *connection) sendMembership() {
 	if m := s.client.generation.Membership; m.Generation != 0 {
-		s.notify(wire.Request{Op: wire.Enter}, wire.JSON(m))
+		s.queue(wire.Request{Op: wire.Enter}, "", wire.JSON(m))
+		s.client.push()
 	}
 }
 
@@ -122,7 +113,7 @@ func (c *Client) missingWorkers(r *request) string {
 	ctx, cancel := context.WithTimeout(context.Background(), missingTime)
 	defer cancel()
 	k, _ := c.newCall(wire.Missing, 0) // It adds nothing to what is in flight, and so cannot fail.
-	answers, err := k.ask(ctx, question{server: c.home(r.key), key: r.key, header: wire.Request{Seq: r.round}})
+	answers, err := k.ask(ctx, question{server: c.home(r.key), key: r.key, header: wire.Request{Seq: r.head.Seq}})
 	if err != nil || len(answers[0]) != len(ranks) {
 		return ""
 	}

@@ -3,9 +3,9 @@ package client
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -19,7 +19,10 @@ import (
 // An update from the scheduler ends the pause, so a server that restarts is still found at once.
 const slowRedial = 2 * time.Second
 
-// A RollbackError says that a server was lost, and that all went back to a checkpoint. Every write since then is
+// noticeTime is how long a scheduler may take to hear that a server's process has ended.
+const noticeTime = 500 * time.Millisecond
+
+// A RollbackError says that a server with no log was lost, and that all went back to a checkpoint. Every write since then is
 // lost. The calls on the store that were under way fail with it, or else the next one does. Later calls work.
 type RollbackError struct {
 	Version uint64    // 0 is the empty store
@@ -58,12 +61,9 @@ func (a *attempt) Message(p *fabric.Peer, d *fabric.Delivery) {
 		a.opened = new(wire.Opened)
 		valid = json.Unmarshal(d.Payload, a.opened) == nil
 		a.signal.Fire()
-	case id == wire.MarkID && len(d.Payload) == 8 && s.attempt == a:
-		s.client.askedToMark(wire.Epoch(binary.LittleEndian.Uint64(d.Payload)))
-	case id == wire.MarkID && len(d.Payload) == 8: // It is seen to once the connection is up.
-		a.opened.Snapshot = wire.Epoch(binary.LittleEndian.Uint64(d.Payload))
 	case s.attempt == a:
 		valid = s.answered(id, code, d)
+		s.client.push()
 	}
 	if !valid {
 		a.err = wire.Malformed("reply")
@@ -92,7 +92,7 @@ func (s *connection) connect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	open := wire.Request{Op: wire.Open}
+	open := wire.Request{Op: wire.Open, Seq: c.id}
 	if err = peer.Post(fabric.Message{Header: open.Append(nil, "")}); err == nil {
 		err = c.Node.Wait(ctx, &a.signal)
 	}
@@ -111,6 +111,56 @@ func (s *connection) connect(ctx context.Context) error {
 	return nil
 }
 
+// join is the first connect. If the server has just gone, it waits for the next, as it would have if the scheduler had known.
+func (s *connection) join(ctx context.Context, deadline time.Time) error {
+	m := s.client.Member
+	for {
+		named := m.View().Servers
+		err := s.connect(ctx)
+		if err == nil || !s.client.serverMissing(ctx, named) {
+			return err
+		}
+		if err = m.Join(ctx, deadline, func(m *membership.Member) bool { return m.Servers != named }); err != nil {
+			return err
+		}
+	}
+}
+
+// serverMissing reports whether the scheduler soon finds that the servers which it has named are no longer all there.
+func (c *Client) serverMissing(ctx context.Context, named *wire.Servers) bool {
+	brief, cancel := context.WithTimeout(ctx, noticeTime)
+	defer cancel()
+	for pauses := session.Redial(); brief.Err() == nil; _ = pauses.Sleep(brief) {
+		roster, err := c.Member.Roster(brief)
+		if view := c.Member.View(); view.Servers != named || view.Link.State != session.Up || err == nil && roster.MissingServers != "" {
+			return true
+		}
+	}
+	return false
+}
+
+// catchUp comes before a call on the store. If a server that has been given up is back,
+// it waits for the connection, so that the call does not fail for want of a moment. It may drop the mutex.
+func (c *Client) catchUp(ctx context.Context) {
+	gone := func(s *connection) bool { return s.session.State == session.Unreachable }
+	if c.away == 0 || c.Member == nil || !slices.ContainsFunc(c.servers, gone) {
+		return
+	}
+	brief, cancel := context.WithTimeout(ctx, noticeTime)
+	defer cancel()
+	c.mu.Unlock()
+	roster, err := c.Member.Roster(brief)
+	c.mu.Lock()
+	replaced := func(s *connection) bool {
+		groups := c.Placement.Size.Groups
+		rank := s.rank*groups + c.Placement.Rank%groups
+		return err == nil && gone(s) && rank < len(roster.Servers) && roster.Servers[rank].ID != "" && roster.Servers[rank].ID != s.peer.Identity()
+	}
+	ctx, cancel = context.WithTimeout(ctx, slowRedial)
+	defer cancel()
+	_ = c.pollUntil(ctx, func() bool { return !slices.ContainsFunc(c.servers, replaced) }) // Otherwise the call says what is wrong.
+}
+
 // connected puts the connection on a new peer, and sends all that waits.
 func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 	c, lost := s.client, s.session.Cause
@@ -120,13 +170,12 @@ func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 	if lost != nil {
 		c.Logger.Info("reached a server again", "server", peer.String())
 	}
-	cancelCalls(s.session.Opened(*a.opened), lost)
+	resumed := s.session.Opened(*a.opened)
 	s.alarm.Set(time.Time{})
-	s.attempt, s.peer, s.marked = a, peer, 0
+	s.attempt, s.peer = a, peer
 	c.away--
 	s.sendMembership()
 	for _, r := range s.session.Pending() {
-		s.markUpTo(r.after)
 		if !r.open {
 			continue
 		}
@@ -134,9 +183,14 @@ func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 			r.call.cancel(err)
 		}
 	}
-	s.markUpTo(c.snapshot.marked)
-	c.askedToMark(a.opened.Snapshot)
-	peer.Push()
+	c.eachTransaction(func(t *transaction) {
+		if t.stage == txWaiting {
+			t.attempt()
+		} else {
+			t.Reconnected(s.rank, resumed, lost)
+		}
+	})
+	c.push()
 }
 
 // rollBack drops all that belongs to the store as it was.
@@ -148,8 +202,13 @@ func (c *Client) rollBack(origin wire.Origin) {
 	}
 	c.Logger.Warn("the job went back to a checkpoint", "version", origin.Version)
 	c.rollback = &RollbackError{Version: origin.Version, Time: origin.When()}
-	c.snapshot.asked, c.snapshot.marked = 0, 0
-	clear(c.stored)
+	for t := c.transactions.Last(); t != nil; t = c.transactions.Last() { // From the last, so that none starts when an earlier one ends.
+		if t.call != nil {
+			t.call.cancel(c.rollback)
+		} else {
+			t.stop(c.rollback)
+		}
+	}
 	for _, s := range c.servers {
 		if s.attempt != nil {
 			s.peer.Abort(c.rollback)
@@ -164,7 +223,9 @@ func (s *connection) disconnected(why error) {
 	s.attempt = nil
 	c.away++
 	c.leaveGeneration(why)
-	s.fail(s.session.Disconnected(time.Now(), why))
+	failed := s.session.Disconnected(time.Now(), why)
+	c.eachTransaction(func(t *transaction) { t.Disconnected(s.rank, why) })
+	s.fail(failed)
 	if c.Member != nil && !c.Spawn(s.redial) {
 		s.abandon()
 	}
@@ -173,8 +234,35 @@ func (s *connection) disconnected(why error) {
 // fail cancels the requests that the session has given up.
 func (s *connection) fail(requests []*request) {
 	s.alarm.Set(s.session.Deadline())
-	cancelCalls(requests, s.session.Cause)
-	s.client.mark() // A snapshot does not wait for a server that is unreachable.
+	for _, r := range requests {
+		switch k := r.call; {
+		case !r.open:
+		case k == nil:
+			r.open = false
+			s.session.Cancel(r.id)
+		case r.head.Flags.Has(wire.FlagSnapshot):
+			k.cancel(wire.Again(s.session.Cause))
+		case r.tx == nil:
+			k.cancel(s.session.Cause)
+		default:
+			s.session.Cancel(r.id)
+			r.takeBack()
+			if r.tx.explicit {
+				r.tx.ended(r, wire.Again(s.session.Cause))
+			} else {
+				r.tx.ended(r, nil) // Its coordinator has been told.
+			}
+			k.settle()
+		}
+	}
+	if err := s.session.Err(); err != nil {
+		s.client.eachTransaction(func(t *transaction) {
+			if t.Unreachable(s.rank, err); t.stage == txWaiting {
+				t.attempt()
+			}
+		})
+	}
+	s.client.push()
 }
 
 // abandon fails what waits for a server when the client itself is closing.

@@ -120,7 +120,7 @@ func (b *batch) fill(c *Client, header *wire.Request, ids []uint64, rows []float
 
 // StartRows starts a PushRows or a PullRows, of which header has the op, the flags, the rule and the initialiser.
 // Every server gets at least one request, so that all know the table and count its steps.
-func (c *Client) StartRows(ctx context.Context, header wire.Request, key string, width int, ids []uint64, rows []float32) (async.Handle, error) {
+func (c *Client) StartRows(ctx context.Context, scope Scope, header wire.Request, key string, width int, ids []uint64, rows []float32) (async.Handle, error) {
 	var pooled bool // the rows are
 	for _, mem := range [...][]byte{tensor.Bytes(ids), tensor.Bytes(rows)} {
 		gpu, inPool, err := tensor.Find(c.Pool, key, mem)
@@ -132,42 +132,35 @@ func (c *Client) StartRows(ctx context.Context, header wire.Request, key string,
 		}
 		pooled = inPool
 	}
-	if err := c.checkTable(ctx, key); err != nil {
-		return async.Handle{}, err
-	}
 	each := min(wire.MaxRows, wire.MaxPart/(4*width))
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	k, err := c.admit(header.Op, len(ids)/each+1)
-	if err != nil {
-		return async.Handle{}, err
-	}
-	b, mapped := &k.batch, pooled && c.servers[0].peer.Provider() == "shm"
-	b.width = width
-	c.mu.Unlock()
-	mem, err := b.fill(c, &header, ids, rows, mapped)
-	c.mu.Lock()
-	if err != nil {
-		k.recycle()
-		return async.Handle{}, err
-	}
+	return c.startListed(ctx, scope, header.Op, len(ids)/each+1, []string{key}, func(k *call) error {
+		b, mapped := &k.batch, pooled && c.servers[0].peer.Provider() == "shm"
+		b.width = width
+		c.mu.Unlock()
+		mem, err := b.fill(c, &header, ids, rows, mapped)
+		c.mu.Lock()
+		if err == nil {
+			k.describeRows(header, key, mem, each)
+		}
+		return err
+	})
+}
+
+func (k *call) describeRows(header wire.Request, key string, mem []byte, each int) {
+	b, from := &k.batch, 0
 	header.DType, header.Shape = dtype.Float32, b.shape[:]
-	from := 0
-	for rank, s := range c.servers {
+	for rank, s := range k.client.servers {
 		for header.Flags |= wire.FlagFirst; from < b.ends[rank] || header.Flags.Has(wire.FlagFirst); header.Flags &^= wire.FlagFirst {
 			n := min(each, b.ends[rank]-from)
-			r, lent := k.newRequest(s, key, 0), mem[4*width*from:][:4*width*n]
-			r.payload = tensor.Bytes(b.ids[from:][:n])
+			r, lent := k.newRequest(s, key, 0), mem[4*b.width*from:][:4*b.width*n]
+			r.listed = tensor.Bytes(b.ids[from:][:n])
 			if n > 0 && header.Op == wire.PullRows {
-				r.dst.Memory = lent
+				r.to = lent
 			} else if n > 0 {
-				r.src.Memory = lent
+				r.from = lent
 			}
-			b.shape, header.Length, from = [2]int64{int64(n), int64(width)}, int64(len(lent)), from+n
-			s.post(r, &header, 0)
+			b.shape, header.Length, header.Size, from = [2]int64{int64(n), int64(b.width)}, int64(len(lent)), int64(len(lent)), from+n
+			r.describe(header)
 		}
 	}
-	c.flush(ctx)
-	k.seal()
-	return k.handle(), nil
 }

@@ -12,41 +12,43 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// flushEvery is how many tensors are announced in one go. It bounds the backlog of
+// flushEvery is how many rounds are announced in one go. It bounds the backlog of
 // a call with many keys, and lets the servers start on the first ones.
 const flushEvery = 256
 
 // work is the tensors that a call moves.
 type work struct {
 	op      wire.Op // Send for an exchange
+	scope   Scope
 	flags   wire.Flags
 	rule    optimize.Rule
 	in, out []tensor.Tensor
 	traces  []Trace
 	onGPU   bool // some tensor is
+	exposed bool // some is there, or in the pool
 }
 
 // StartPush starts adding tensors to the store or, with FlagSet, setting them.
-func (c *Client) StartPush(ctx context.Context, flags wire.Flags, tensors []tensor.Tensor) (async.Handle, error) {
-	w := work{op: wire.Push, flags: flags, in: tensors}
-	return c.start(ctx, &w, func() error { return c.declare(ctx, flags, tensors) })
+func (c *Client) StartPush(ctx context.Context, scope Scope, flags wire.Flags, tensors []tensor.Tensor) (async.Handle, error) {
+	w := work{op: wire.Push, scope: scope, flags: flags, in: tensors}
+	return c.start(ctx, &w)
 }
 
 // StartPull starts reading stored tensors.
-func (c *Client) StartPull(ctx context.Context, tensors []tensor.Tensor) (async.Handle, error) {
-	w := work{op: wire.Pull, out: tensors}
-	return c.start(ctx, &w, func() error { return c.checkStored(ctx, tensors, false) })
+func (c *Client) StartPull(ctx context.Context, scope Scope, tensors []tensor.Tensor) (async.Handle, error) {
+	w := work{op: wire.Pull, scope: scope, out: tensors}
+	return c.start(ctx, &w)
 }
 
 // StartStep starts applying gradients to stored tensors.
-func (c *Client) StartStep(ctx context.Context, rule optimize.Rule, gradients []tensor.Tensor) (async.Handle, error) {
+func (c *Client) StartStep(ctx context.Context, scope Scope, rule optimize.Rule, gradients []tensor.Tensor) (async.Handle, error) {
 	for i := range gradients {
 		if t := &gradients[i]; t.DType != dtype.Float32 {
 			return async.Handle{}, core.Errorf(core.ErrInvalid, "key %s is %v, and an optimiser takes only float32", wire.Quote(t.Key), tensor.Spec(t.Info))
 		}
 	}
-	w := work{op: wire.Push, flags: wire.FlagStep, rule: rule, in: gradients}
-	return c.start(ctx, &w, func() error { return c.checkStored(ctx, gradients, true) })
+	w := work{op: wire.Push, scope: scope, flags: wire.FlagStep, rule: rule, in: gradients}
+	return c.start(ctx, &w)
 }
 
 // StartRound starts a round for each tensor of in, whose result goes to the tensor of out at the same index.
@@ -61,7 +63,7 @@ func (c *Client) StartRound(ctx context.Context, flags wire.Flags, in, out []ten
 		}
 	}
 	w := work{op: wire.Round, flags: flags, in: in, out: out}
-	return c.start(ctx, &w, func() error { return c.awaitGeneration(ctx) })
+	return c.start(ctx, &w)
 }
 
 // check finds what is wrong with a call before any of it is sent. It needs no mutex.
@@ -75,21 +77,21 @@ func (c *Client) check(ctx context.Context, w *work) error {
 			if _, ranged := tensor.Offset(t); ranged && w.op == wire.Send {
 				return core.Errorf(core.ErrInvalid, "key %s: an exchange takes whole tensors, and no ranges", wire.Quote(t.Key))
 			}
-			gpu, _, err := tensor.Find(c.Pool, t.Key, t.Data)
+			gpu, pooled, err := tensor.Find(c.Pool, t.Key, t.Data)
 			if err != nil {
 				return err
 			}
-			w.onGPU = w.onGPU || gpu != nil
+			w.onGPU, w.exposed = w.onGPU || gpu != nil, w.exposed || gpu != nil || pooled
 		}
 	}
 	return context.Cause(ctx)
 }
 
-// start checks work, calls prepare, and announces the work now or when its GPU is ready. It takes the mutex.
-func (c *Client) start(ctx context.Context, w *work, prepare func() error) (async.Handle, error) {
+// start checks work, and announces it now or when its GPU is ready. It takes the mutex.
+func (c *Client) start(ctx context.Context, w *work) (async.Handle, error) {
 	err := c.check(ctx, w)
-	if err == nil {
-		err = prepare()
+	if err == nil && w.op.Collective() {
+		err = c.awaitGeneration(ctx)
 	}
 	if err != nil {
 		return async.Handle{}, err
@@ -99,18 +101,28 @@ func (c *Client) start(ctx context.Context, w *work, prepare func() error) (asyn
 	count := max(len(w.in), len(w.out))
 	switch g := &c.generation; {
 	case w.op == wire.Send && len(g.ranks) < c.Placement.Size.Workers:
-		return async.Handle{}, core.Errorf(core.ErrInvalid, "an exchange needs all %d workers, and the generation has %d", c.Placement.Size.Workers, len(g.ranks))
+		err = core.Errorf(core.ErrInvalid, "an exchange needs all %d workers, and the generation has %d", c.Placement.Size.Workers, len(g.ranks))
 	case w.op == wire.Send:
 		count = len(w.in) + len(w.out)/len(c.servers)
-	case w.op == wire.Round && len(g.rounds)+count > wire.MaxKeys:
-		return async.Handle{}, core.Errorf(core.ErrLimit, "this worker's rounds have used nearly %d keys, which is the limit", wire.MaxKeys).
-			Fix("use the same keys from one step to the next")
+	case w.op == wire.Round && count <= wire.MaxRequests && g.broken == nil:
+		var recalled *counts
+		recalled, err = c.recallCounts(ctx, w.in)
+		defer func() { recalled.users-- }()
+	case w.op == wire.Round:
+	case w.scope.Tx != nil:
+		c.catchUp(ctx)
+		err = c.admitTo(ctx, w.scope.Tx, w.op, w.keys())
+	default:
+		c.catchUp(ctx)
 	}
-	k, err := c.admit(w.op, count)
+	var k *call
+	if err == nil {
+		k, err = c.admit(w.op, count)
+	}
 	if err != nil {
 		return async.Handle{}, err
 	}
-	k.loose, k.traces = w.flags.Has(wire.FlagLoose), w.traces
+	k.loose, k.traces, k.exposed = w.flags.Has(wire.FlagLoose), w.traces, w.exposed
 	var fences []core.Fence
 	if w.onGPU {
 		k.located = append(append(k.located, w.in...), w.out...)
@@ -122,22 +134,88 @@ func (c *Client) start(ctx context.Context, w *work, prepare func() error) (asyn
 		k.recycle()
 		return async.Handle{}, err
 	case len(fences) > 0 || c.fenced.Busy():
-		k.postLater(work{op: w.op, flags: w.flags, rule: w.rule, in: tensor.Clone(w.in), out: tensor.Clone(w.out)}, fences)
+		k.postLater(work{op: w.op, scope: w.scope, flags: w.flags, rule: w.rule, in: tensor.Clone(w.in), out: tensor.Clone(w.out)}, fences)
 	default:
-		c.snapshot.together++
 		k.post(w, func() { c.flush(ctx) })
-		c.snapshot.together--
-		c.mark()
-		c.flush(ctx)
-		k.seal()
+		k.launch(ctx)
 	}
 	return k.handle(), nil
+}
+
+// keys returns a copy of them, which keeps the tensors of other calls off the heap.
+func (w *work) keys() (keys []string) {
+	for i := range w.in {
+		keys = append(keys, w.in[i].Key)
+	}
+	for i := range w.out {
+		keys = append(keys, w.out[i].Key)
+	}
+	return keys
+}
+
+// launch sends what a call has posted, and seals it.
+func (k *call) launch(ctx context.Context) {
+	c := k.client
+	c.flush(ctx)
+	k.seal()
+	if c.prompt {
+		c.prompt = false
+		c.Node.Prompt()
+	}
+}
+
+// startListed starts a call on the store that names its rows or its keys in lists. describe gives it its requests. It takes the mutex.
+func (c *Client) startListed(ctx context.Context, scope Scope, op wire.Op, requests int, keys []string, describe func(*call) error) (async.Handle, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.catchUp(ctx)
+	var k *call
+	err := cmp.Or(context.Cause(ctx), c.admitTo(ctx, scope.Tx, op, keys))
+	if err == nil {
+		k, err = c.admit(op, requests)
+	}
+	if err != nil {
+		return async.Handle{}, err
+	}
+	if err = describe(k); err != nil {
+		k.recycle()
+		return async.Handle{}, err
+	}
+	k.holder.Keys = append(k.holder.Keys, keys...)
+	k.submit(scope)
+	k.launch(ctx)
+	return k.handle(), nil
+}
+
+// submit sends the requests of a call on the store, which has its keys, when their turn has come.
+func (k *call) submit(scope Scope) {
+	switch {
+	case scope.Tx != nil && k.op.Writes():
+		k.tx, k.holder.Keys = &scope.Tx.transaction, k.holder.Keys[:0]
+		k.stageIn(k.tx)
+		return
+	case scope.Snapshot != 0:
+		k.holder.Keys = k.holder.Keys[:0]
+	case k.op != wire.PullRows:
+		k.tx = &k.own
+		k.own.begin(k.client, k.op.Writes())
+		k.own.call = k
+	}
+	k.order(k.op.Writes())
 }
 
 // postLater leaves the call in the fence queue.
 func (k *call) postLater(w work, fences []core.Fence) {
 	c, f, epoch := k.client, &tensor.Fenced{Fences: fences}, k.client.generation.Generation
+	tx := w.scope.Tx
+	if tx != nil && w.op.Writes() {
+		k.tx = &tx.transaction
+		tx.fenced++
+	}
 	f.Start = func(err error) {
+		if tx != nil && w.op.Writes() {
+			tx.fenced--
+		}
 		g := &c.generation
 		stale := w.op.Collective() && (epoch != g.Generation || g.broken != nil)
 		if stale {
@@ -145,7 +223,6 @@ func (k *call) postLater(w work, fences []core.Fence) {
 		}
 		if k.fenced == f && err != nil {
 			k.cancel(err)
-			k.signal.Fire()
 		}
 		switch {
 		case stale:
@@ -155,9 +232,6 @@ func (k *call) postLater(w work, fences []core.Fence) {
 			k.fenced = nil
 			k.post(&w, nil)
 			k.seal()
-			if k.pending == 0 {
-				k.signal.Fire()
-			}
 		case w.op.Collective():
 			c.postGivenUp(w)
 		}
@@ -195,29 +269,49 @@ func (k *call) post(w *work, flush func()) {
 			t = &w.in[i]
 			src, onGPU = t.Data, onGPU || tensor.Device(t) != nil
 		}
-		k.postTensor(t, w, src, dst, onGPU)
-		if i%flushEvery == flushEvery-1 && flush != nil {
+		k.describeTensor(t, w, src, dst, onGPU)
+		if w.op != wire.Round {
+			k.holder.Keys = append(k.holder.Keys, t.Key)
+		} else if i%flushEvery == flushEvery-1 && flush != nil {
 			flush()
 		}
 	}
+	if w.op != wire.Round {
+		k.submit(w.scope)
+	}
 }
 
-// postTensor posts a request to each server that has a part of t.
-func (k *call) postTensor(t *tensor.Tensor, w *work, src, dst []byte, onGPU bool) {
+// describeTensor adds a request to each server that has a part of t, or has to know of it.
+func (k *call) describeTensor(t *tensor.Tensor, w *work, src, dst []byte, onGPU bool) {
 	c := k.client
-	size, _ := t.DType.Size(t.Shape)
-	offset, _ := tensor.Offset(t)
-	header := wire.Request{Op: k.op, Flags: w.flags, Rule: w.rule, Offset: offset, Length: int64(len(t.Data)), Spec: tensor.Spec(t.Info)}
+	header := w.scope.reads()
+	header.Op, header.Flags, header.Rule, header.Length, header.Spec = k.op, header.Flags|w.flags, w.rule, int64(len(t.Data)), tensor.Spec(t.Info)
+	header.Size, _ = t.DType.Size(t.Shape)
+	header.Offset, _ = tensor.Offset(t)
 	if k.op == wire.Round {
-		header.Seq = c.generation.nextRound(t.Key)
+		header.Seq = c.generation.counts.next(t.Key)
 	}
-	layout := wire.NewLayout(t.Key, size, len(c.servers))
-	first := len(k.requests)
+	layout, first := wire.NewLayout(t.Key, header.Size, len(c.servers)), len(k.requests)
+	witnessed := k.op == wire.Push && !header.Steps() && !c.servers[0].session.Durable()
+	if witnessed && header.Size > layout.Part {
+		header.Flags |= wire.FlagWitnessed
+	}
 	for rank, s := range c.servers {
-		// The home server hears of every round, so that it can compare all workers' tensors.
-		home := rank == layout.Home && (size == 0 || k.op == wire.Round)
-		if home || layout.First(rank, offset) < offset+header.Length {
-			s.lend(k.newRequest(s, t.Key, first), header, size, src, dst, onGPU)
+		// The home server hears of every call, so that it can compare the tensor with the stored one, or with the other workers'.
+		holds, home := layout.First(rank, header.Offset) < header.Offset+header.Length, rank == layout.Home
+		if !holds && !home && (!witnessed || rank != layout.Witness()) {
+			continue
+		}
+		r := k.newRequest(s, t.Key, first)
+		r.describe(header)
+		if holds || home && (header.Size == 0 || k.op == wire.Round) {
+			r.from, r.to, r.onGPU = src, dst, onGPU
+		} else {
+			r.head.Flags |= wire.FlagBare
+			r.witness = !home && !header.Flags.Has(wire.FlagWitnessed)
+		}
+		if k.op == wire.Round {
+			r.post()
 		}
 	}
 }

@@ -1,7 +1,10 @@
 // Package container has the collections that keep the data path free of garbage.
 package container
 
-import "slices"
+import (
+	"iter"
+	"slices"
+)
 
 // A Queue is first in, first out, and any member can leave it early. The zero Queue is empty.
 type Queue[T any] struct{ first, last *Node[T] }
@@ -19,6 +22,27 @@ func (q *Queue[T]) First() *T {
 		return nil
 	}
 	return q.first.value
+}
+
+// All gives the members, oldest first. The one that is given may leave meanwhile, and no other.
+func (q *Queue[T]) All() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for n := q.first; n != nil; {
+			next := n.next
+			if !yield(n.value) {
+				return
+			}
+			n = next
+		}
+	}
+}
+
+// Last returns the newest member, or nil.
+func (q *Queue[T]) Last() *T {
+	if q.last == nil {
+		return nil
+	}
+	return q.last.value
 }
 
 // Push adds a value, whose node is in no queue.
@@ -62,12 +86,29 @@ func (l *FreeList[T]) Get() *T {
 		return new(T)
 	}
 	item := l.items[last]
-	l.items = l.items[:last]
+	l.items[last], l.items = nil, l.items[:last]
 	return item
 }
 
+// Kept is the most objects that a FreeList keeps, and the most elements of a slice that is kept for reuse.
+// It covers a model's tensors, and lets the memory of a rare, huge call go.
+const Kept = 2048
+
 // Put gives an object back.
-func (l *FreeList[T]) Put(item *T) { l.items = append(l.items, item) }
+func (l *FreeList[T]) Put(item *T) {
+	if len(l.items) < Kept {
+		l.items = append(l.items, item)
+	}
+}
+
+// Emptied returns an empty slice, which has the storage of s unless that is large.
+func Emptied[T any](s []T) []T {
+	if cap(s) > Kept {
+		return nil
+	}
+	clear(s)
+	return s[:0]
+}
 
 // Zeroed returns n zero elements, in the storage of s if that is large enough.
 func Zeroed[T any](s []T, n int) []T {

@@ -30,8 +30,8 @@ func (s *Scheduler) Roster() *wire.Roster {
 		}
 	}
 	r.MissingServers, r.MissingWorkers = missing(wire.Server, servers), missing(wire.Worker, s.arrange(wire.Worker))
-	if r.MissingServers == "" && s.phase != serving {
-		r.MissingServers = "the servers are still loading their checkpoint"
+	if r.MissingServers == "" && (s.phase != serving || !s.settled()) {
+		r.MissingServers = "the servers are still loading their store, or one is stopping"
 	}
 	var busy []string
 	for rank, m := range s.workers {

@@ -11,9 +11,9 @@
 //  1. The servers connect. When all are there, each gets a rank, and the scheduler picks a term above
 //     every epoch that it has heard of. It issues no epoch until all servers have acknowledged
 //     that term, so a later scheduler learns the term from any server that lives on.
-//  2. Each server locks its rank's files, and reports its last checkpoint. The scheduler sends all an
-//     assignment, which names the checkpoint to hold. This is repeated whenever a server is replaced.
-//  3. When all have carried that out, clients and workers are told where the servers are.
+//  2. Each server locks its rank's files, and reports its last checkpoint and its log. The scheduler sends all an
+//     assignment, which names what to hold. This is repeated whenever a server is replaced.
+//  3. When all have carried that out, they are told of each other. When none needs the others any more, clients and workers are told too.
 //  4. When enough workers wait, they get ranks and start a generation. It lasts until one of them
 //     leaves or regroups, and the next starts when all that remain have regrouped.
 package membership
@@ -248,7 +248,9 @@ func (s *Scheduler) settle() {
 		s.gatherServers()
 	}
 	if s.phase == serving {
-		s.gatherWorkers()
+		if s.settled() {
+			s.gatherWorkers()
+		}
 		s.announce()
 	}
 	clear(s.barriers)
@@ -268,9 +270,6 @@ func (s *Scheduler) join(m *member) error {
 	}
 	if old := s.members[m.ID]; old != nil {
 		s.remove(old, errReplaced)
-	}
-	if m.Size == nil && s.serverLost != nil {
-		return s.serverLost
 	}
 	s.rename(m, "a "+string(m.Role))
 	s.members[m.ID] = m
@@ -319,11 +318,16 @@ func (s *Scheduler) sortedClients() []*member {
 	return slices.SortedFunc(maps.Values(s.clients), func(a, b *member) int { return cmp.Compare(a.conn, b.conn) })
 }
 
+// settled reports whether the servers, which are all there, take clients.
+func (s *Scheduler) settled() bool {
+	return !slices.ContainsFunc(s.servers, func(m *member) bool { return m.Server.Unsettled })
+}
+
 // announce tells the clients, and everyone who has a rank, where the servers are.
 func (s *Scheduler) announce() {
-	first := s.servers[0]
+	first, settled := s.servers[0], s.settled()
 	for _, m := range slices.Concat(s.servers, s.workers, s.sortedClients()) {
-		if m == nil {
+		if m == nil || m.Role != wire.Server && !settled {
 			continue
 		}
 		if m.Role != wire.Server && m.Origin != (wire.Origin{}) && m.Origin != first.Origin && !first.Server.Durable {
@@ -332,7 +336,10 @@ func (s *Scheduler) announce() {
 		}
 		u := wire.Update{Placement: s.placement(m)}
 		if m.toldServers != s.assigned {
-			m.toldServers, s.used, u.Servers = s.assigned, s.used || m.Role != wire.Server, &wire.Servers{Origin: first.Origin}
+			m.toldServers, u.Servers = s.assigned, &wire.Servers{Origin: first.Origin}
+			if m.Role != wire.Server {
+				s.origin = first.Origin
+			}
 			for _, server := range s.serversOf(m) {
 				u.Servers.List = append(u.Servers.List, wire.ServerAddr{ID: server.ID, Addr: server.Server.Addr})
 			}

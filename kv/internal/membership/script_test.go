@@ -29,7 +29,7 @@ func TestScripts(t *testing.T) {
 		var s *script
 		datadriven.RunTest(t, path, func(t *testing.T, d *datadriven.TestData) string {
 			if d.Cmd == "job" {
-				s = &script{members: map[string]*Member{}, now: time.Unix(0, 0), durable: d.HasArg("data")}
+				s = &script{members: map[string]*Member{}, now: time.Unix(0, 0), durable: d.HasArg("data"), logs: d.HasArg("log")}
 				s.cfg = SchedulerConfig{Grace: 30 * time.Second, JoinTimeout: 5 * time.Minute, Size: wire.Size{Groups: 1}}
 				d.ScanArgs(t, "workers", &s.cfg.Size.Workers)
 				d.ScanArgs(t, "servers", &s.cfg.Size.Servers)
@@ -51,13 +51,13 @@ func TestScripts(t *testing.T) {
 
 type script struct {
 	strings.Builder
-	cfg       SchedulerConfig
-	durable   bool
-	now       time.Time
-	scheduler *Scheduler
-	members   map[string]*Member
-	conns     []string // the name at each
-	queue     []func()
+	cfg           SchedulerConfig
+	durable, logs bool
+	now           time.Time
+	scheduler     *Scheduler
+	members       map[string]*Member
+	conns         []string // the name at each
+	queue         []func()
 }
 
 func (s *script) do(t *testing.T, event, name string) {
@@ -69,7 +69,10 @@ func (s *script) do(t *testing.T, event, name string) {
 	case "start":
 		m = &Member{State: wire.MemberState{ID: fmt.Sprint(name, s.cfg.ID, len(s.conns)), Role: wire.Worker, Rank: new(int(name[1] - '0'))}}
 		if name[0] == 's' {
-			m.State.Role, m.State.Server.Durable = wire.Server, s.durable
+			m.State.Role, m.State.Server.Durable, m.State.Server.Logs = wire.Server, s.durable, s.logs
+			if last := s.members[name]; last != nil && s.logs {
+				m.State.Server.Log = wire.LogID{Origin: last.State.Origin, Servers: s.cfg.Size.Servers}
+			}
 		}
 		s.members[name] = m
 		fallthrough
@@ -170,6 +173,9 @@ func (u *printedUpdate) String() string {
 		text += fmt.Sprint("term ", u.Term)
 	case u.Assignment != nil:
 		text += fmt.Sprintf("assignment %v: origin %s, lossless %v", u.Assignment.Epoch, u.Assignment.Origin.ID, u.Assignment.Lossless)
+		if a := u.Assignment; a.Replaces {
+			text += fmt.Sprint(", with a replacement; blind ", a.Blind)
+		}
 	case u.Servers != nil:
 		text += "the servers' addresses, with origin " + u.Servers.Origin.ID
 	case u.Generation != nil:

@@ -27,8 +27,8 @@ type serverSide struct {
 	assigned     wire.Epoch      // the last assignment that this scheduler has sent or found
 	joinDeadline time.Time
 
-	used       bool  // a client has been told where the servers are
-	serverLost error // one without checkpoints has gone since, with what it held
+	// origin is that of the store of which clients have last been told. It outlives servers that have no data folder.
+	origin wire.Origin
 }
 
 // gatherServers takes the servers as far towards serving as they can go.
@@ -46,7 +46,6 @@ func (s *Scheduler) gatherServers() {
 		return
 	}
 	s.placeAll(wire.Server, ranks)
-	s.serverLost = nil
 	if s.term == 0 {
 		s.term = s.epoch.NextTerm()
 		s.epoch = s.term
@@ -78,42 +77,76 @@ func (s *Scheduler) gatherServers() {
 	}
 }
 
-// checkServers lets a server without checkpoints take a rank only while nothing can
-// have been stored. An empty stand-in would turn later pushes into wrong sums.
+// checkServers refuses servers that differ in what they keep.
 func checkServers(ranks []*member) error {
 	for rank, m := range ranks {
 		if m.Server.Durable != ranks[0].Server.Durable {
 			return core.Errorf(core.ErrRefused, "only one of server 0 and server %d has --data", rank).Fix("give it to all servers, or to none")
 		}
-	}
-	fresh := slices.IndexFunc(ranks, func(m *member) bool { return m.Server.Assigned == 0 && m.rank < 0 })
-	if fresh >= 0 && !ranks[0].Server.Durable && slices.ContainsFunc(ranks, func(m *member) bool { return m.Server.Used }) {
-		return lostParts(rankName(wire.Server, fresh))
+		if m.Server.Logs != ranks[0].Server.Logs {
+			return core.Errorf(core.ErrRefused, "server 0 and server %d differ in --durability", rank).Fix("give all servers the same, and stop them all to change it")
+		}
 	}
 	return nil
 }
 
-func lostParts(server string) error {
-	return core.Errorf(core.ErrPeerLost, "the job has lost %s, and the parts that it held", server).
-		Fix("restart the scheduler and all servers; with --data, a server can come back")
+// assign says what the servers are to hold. The origin stays unless writes that were acknowledged may be gone with no trace.
+func (s *Scheduler) assign() *wire.Assignment {
+	s.epoch++
+	a := &wire.Assignment{Epoch: s.epoch}
+	if s.servers[0].Server.Durable {
+		s.assignStored(a)
+	} else {
+		s.assignReplacements(a)
+	}
+	if !a.Lossless {
+		a.Origin = wire.Origin{ID: fmt.Sprint(s.cfg.ID, "/", a.Epoch), Version: a.Checkpoint.Version, Time: s.now.UnixMicro()}
+	}
+	return a
 }
 
-// assign picks the newest checkpoint that any server knows of, since a checkpoint is whole before any
-// server commits it. If all servers stopped writing there, nothing is lost, and the origin stays.
-func (s *Scheduler) assign() *wire.Assignment {
+// assignStored picks the newest checkpoint that any server knows of, since a checkpoint is whole before any server
+// commits it. Nothing is lost if all servers stopped writing there, or if they go on with their logs.
+func (s *Scheduler) assignStored(a *wire.Assignment) {
 	first := s.servers[0]
-	s.epoch++
-	a := &wire.Assignment{Epoch: s.epoch, Lossless: true, Origin: first.Origin}
+	a.Lossless, a.Origin = true, first.Origin
 	for _, m := range s.servers {
 		if m.Server.Latest.Version > a.Checkpoint.Version {
 			a.Checkpoint = m.Server.Latest
 		}
 		a.Lossless = a.Lossless && m.Server.Sealed && m.Origin == first.Origin && m.Server.Latest == first.Server.Latest
 	}
-	if !a.Lossless {
-		a.Origin = wire.Origin{ID: fmt.Sprint(s.cfg.ID, "/", a.Epoch), Version: a.Checkpoint.Version, Time: s.now.UnixMicro()}
+	for _, m := range s.servers {
+		switch log := m.Server.Log; {
+		case log.Servers == s.size.Servers && m.Server.Logs:
+			a.Log, a.Lossless, a.Origin = log, true, log.Origin
+			return
+		case log.Servers > 0 && m.Server.Latest == a.Checkpoint:
+			a.Log, a.Lossless = log, false
+		}
 	}
-	return a
+}
+
+// assignReplacements lets the servers that hold the store keep it, if a client may have used it. The others then mark what they lack as lost.
+func (s *Scheduler) assignReplacements(a *wire.Assignment) {
+	a.Origin = s.origin
+	for _, m := range s.servers {
+		if m.Server.Used {
+			a.Origin = m.Origin
+		}
+		a.Blind = a.Blind || m.Server.Blind
+	}
+	if a.Origin == (wire.Origin{}) {
+		return
+	}
+	a.Lossless, a.Replaces = true, true
+	empty := func(rank int) bool {
+		m := s.servers[rank%len(s.servers)]
+		return m.Server.Assigned == 0 || m.Server.Unsettled
+	}
+	for rank := range s.servers {
+		a.Blind = a.Blind || empty(rank) && empty(rank+s.size.Groups) // The second was the witness of the first one's keys.
+	}
 }
 
 func (s *Scheduler) serverLeft(m *member, why error) {
@@ -125,10 +158,6 @@ func (s *Scheduler) serverLeft(m *member, why error) {
 		s.log(slog.LevelInfo, "a server has left", "server", m.rank)
 	default:
 		s.log(slog.LevelWarn, "a server was lost", "cause", why)
-	}
-	if s.used && !m.Server.Durable && s.serverLost == nil {
-		s.serverLost = lostParts(m.String())
-		s.refuseWaiting(s.serverLost)
 	}
 }
 

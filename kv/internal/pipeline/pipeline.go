@@ -158,7 +158,7 @@ func (p *Pipeline) advance(l *Lane) {
 	}
 }
 
-// stepSize is a whole part, so that a push is applied a part at a time. A round of
+// stepSize is a whole part, so that a push is staged a part at a time. A round of
 // many workers takes less, to bound its scratch memory.
 func (p *Pipeline) stepSize(t *Task) int64 {
 	n := t.Layout.Part

@@ -78,7 +78,7 @@ func (p *Pipeline) startStep(t *Task) (used int, err error) {
 	written := slices.ContainsFunc(t.Operands, (*Operand).written)
 	// The first slot also takes a result that has to be computed before it can be written.
 	needsSlot := func(i int) bool {
-		return t.Operands[i].fetched() || i == 0 && written && t.Op != wire.Pull
+		return t.Operands[i].fetched() && t.Land == nil || i == 0 && written && t.Op != wire.Pull
 	}
 	stride, total := (size+scratchAlign-1)&^(scratchAlign-1), 0
 	for i := range t.Operands {
@@ -96,7 +96,9 @@ func (p *Pipeline) startStep(t *Task) (used int, err error) {
 	}
 	st := p.newStep(len(t.Operands))
 	st.task, st.state, st.Offset, st.Size, st.scratch, st.weight = t, fetching, t.next, size, memory, size*len(t.Operands)
-	if total == 0 && !written { // It moves nothing, so a lane may have enough such steps to keep every loop busy.
+	if t.Land != nil {
+		st.slots[0] = t.Land(st.Offset)
+	} else if total == 0 && !written { // It moves nothing, so a lane may have enough such steps to keep every loop busy.
 		st.weight = p.pace.laneBytes() / (stepsInLane * p.loops.Len())
 	}
 	for i, rest := 0, memory.mem; len(rest) > 0; i++ {
@@ -251,6 +253,9 @@ func (p *Pipeline) computed(st *Step) {
 // write sends the result to the destinations that are not mapped. It stays put until the step ends.
 func (p *Pipeline) write(st *Step) error {
 	st.state = writing
+	if computed := st.task.Computed; computed != nil {
+		return computed(st)
+	}
 	for i, o := range st.task.Operands {
 		switch {
 		case o.InlineOut:

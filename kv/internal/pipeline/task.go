@@ -50,6 +50,11 @@ type Task struct {
 	Lane        *Lane
 	Work        Work
 
+	// Land, if set, gives the memory into which a step's one source is fetched, in place of scratch memory.
+	// Computed, if set, is called on the first loop when a step has been computed. Such a task has no destination.
+	Land     func(offset int64) []byte
+	Computed func(*Step) error
+
 	stepSize int64 // 0 until the task has begun
 	next     int64 // where the next step starts
 	steps    []*Step

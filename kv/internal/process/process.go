@@ -42,6 +42,7 @@ type Process struct {
 	GPU         core.GPU // or nil
 	Logger      *slog.Logger
 	PeerTimeout time.Duration
+	EagerLimit  int // 0 unless the user has set one
 
 	// Rank is within the process's group, and -1 until it is known.
 	Rank atomic.Int64

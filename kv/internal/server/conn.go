@@ -1,25 +1,22 @@
 package server
 
 import (
-	"bytes"
-	"encoding/binary"
+	"encoding/json"
 	"errors"
-	"slices"
+	"math/rand/v2"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/service"
-	"github.com/pinion-ps/pinion/kv/internal/storage"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 // A conn handles one connection. It answers the operations that are about the connection itself, and passes the others on.
 type conn struct {
 	service.Conn
-	server  *Server
-	storage storage.Client
-	ended   bool
+	server *Server
+	ended  bool
 }
 
 func (c *conn) Message(p *fabric.Peer, d *fabric.Delivery) {
@@ -27,7 +24,7 @@ func (c *conn) Message(p *fabric.Peer, d *fabric.Delivery) {
 		return
 	}
 	if c.Peer == nil {
-		c.Peer, c.storage.Name, c.server.conns[c] = p, p, struct{}{}
+		c.Peer, c.server.conns[c] = p, struct{}{}
 	}
 	if err := c.handle(&c.server.request, d); err != nil {
 		p.Abort(err)
@@ -36,7 +33,7 @@ func (c *conn) Message(p *fabric.Peer, d *fabric.Delivery) {
 
 // handle returns an error for a breach of the protocol.
 func (c *conn) handle(r *wire.Request, d *fabric.Delivery) error {
-	s, stored := c.server, c.Host.Storage
+	s := c.server
 	switch err := r.Parse(d.Header); {
 	case err != nil:
 		return err
@@ -44,61 +41,55 @@ func (c *conn) handle(r *wire.Request, d *fabric.Delivery) error {
 		return wire.Malformed("request")
 	case r.Op == wire.Report:
 		c.Reply(r.ID, wire.JSON(s.describe()), nil)
-	case r.Op == wire.Checkpoint:
+	case r.Op == wire.Command:
 		return c.order(r.ID, d.Payload)
-	case r.Op == wire.Open && c.Session == nil:
-		c.open(r.ID)
-	case r.Op == wire.Open || c.Session == nil:
+	case r.Op == wire.Open && c.Client == 0 && r.Seq != 0:
+		c.open(r.ID, r.Seq)
+	case (r.Op == wire.List || r.Op == wire.Tables) && c.Host.Storage.Store != nil: // Another server may ask.
+		return s.handlers[r.Op](&c.Conn, r, d)
+	case r.Op == wire.Cancel:
+		return c.cancel(r.ID, d.Payload)
+	case r.Op == wire.Open || c.Client == 0:
 		return wire.Malformed("request")
 	case r.Op == wire.Enter:
 		return c.enter(d.Payload)
-	case r.Op == wire.Cancel:
-		return c.cancel(r.ID, d.Payload)
-	case r.Op == wire.Mark:
-		stored.Mark(&c.storage, wire.Epoch(r.Seq), r.Flags.Has(wire.FlagGivenUp))
-	case stored.MustHold(&c.storage, r.Op):
-		return c.hold(r.ID, r.Op, d)
 	default:
 		return s.handlers[r.Op](&c.Conn, r, d)
 	}
 	return nil
 }
 
-// hold keeps a copy of a request until a checkpoint has taken its snapshot.
-func (c *conn) hold(id uint32, op wire.Op, d *fabric.Delivery) error {
-	kept := &fabric.Delivery{Header: bytes.Clone(d.Header), Payload: bytes.Clone(d.Payload), Windows: slices.Clone(d.Windows)}
-	refuse := func(why error) {
-		for _, w := range kept.Windows {
-			w.Release()
-		}
-		c.Reply(id, nil, why)
+func (c *conn) order(id uint32, payload []byte) error {
+	var order wire.Order
+	if json.Unmarshal(payload, &order) != nil {
+		return wire.Malformed("order")
 	}
-	return c.Host.Storage.Hold(&c.storage, &storage.Held{ID: id, Op: op, Resume: func() { c.Message(c.Peer, kept) }, Refuse: refuse})
+	return c.server.order(&c.Caller, order, func(o wire.Outcome, err error) { c.Reply(id, wire.JSON(o), err) })
 }
 
 var errReconnected = core.Errorf(core.ErrPeerLost, "a client's connection broke, and it has made another")
 
 // open starts the client's session, or resumes it.
-func (c *conn) open(id uint32) {
+func (c *conn) open(id uint32, client uint64) {
 	s, stored := c.server, c.Host.Storage
-	if stored.Store == nil {
-		c.Reply(id, nil, core.Errorf(core.ErrPeerLost, "server %d is loading a checkpoint", c.Host.Rank))
+	if stored.Store == nil || stored.State.Unsettled {
+		c.Reply(id, nil, core.Errorf(core.ErrPeerLost, "server %d is loading its store", c.Host.Rank))
 		return
 	}
-	var replaced *service.Conn
-	c.Session, replaced = s.sessions.Open(c.Peer.Identity(), &c.Conn)
-	if replaced != nil {
-		s.drop(errReconnected, func(old *conn) bool { return &old.Conn == replaced })
+	if old := s.clients[client]; old != nil {
+		old.Peer.Abort(errReconnected)
+		old.end(errReconnected)
 	}
+	c.Client, s.clients[client] = client, c
+	store := stored.Store
+	store.AddClients(1)
+	opened := wire.Opened{Session: store.Commits.Open(client, rand.Uint64()|1), Origin: stored.State.Origin, Durable: stored.Disk != nil}
+	stored.Opened()
 	if !s.used {
 		s.used = true
 		s.report()
 	}
-	c.storage.AskToMark = func(snapshot wire.Epoch) {
-		c.Reply(wire.MarkID, binary.LittleEndian.AppendUint64(nil, uint64(snapshot)), nil)
-	}
-	opened := wire.Opened{Session: c.Session.Name, Origin: stored.State.Origin, Durable: stored.Disk != nil, Snapshot: stored.Add(&c.storage)}
-	c.Reply(id, wire.JSON(opened), nil)
+	store.WhenSynced(store.Appended(), func() { c.Reply(id, wire.JSON(opened), nil) })
 }
 
 var errMovedOn = core.Errorf(wire.ErrRegrouping, "a worker has gone on to another generation")
@@ -140,7 +131,6 @@ func (c *conn) cancel(id uint32, cause []byte) error {
 	}
 	why := wire.ParseCause(cause)
 	c.Cancel(id, why)
-	c.storage.Cancel(id, why)
 	for _, canceller := range c.server.cancellers {
 		canceller.Cancel(&c.Conn, id, why)
 	}
@@ -167,9 +157,14 @@ func (c *conn) end(why error) {
 	for _, canceller := range s.cancellers {
 		canceller.Disconnected(&c.Conn, why)
 	}
-	mayReturn := c.Session != nil && s.sessions.Disconnected(time.Now(), c.Session, &c.Conn, why)
-	s.expiry.Set(s.sessions.Deadline())
-	c.Host.Storage.Remove(&c.storage, mayReturn)
+	stored := c.Host.Storage
+	stored.Forget(&c.Caller)
+	if c.Client != 0 {
+		delete(s.clients, c.Client)
+		stored.Store.AddClients(-1)
+		stored.Store.Commits.Disconnected(time.Now(), c.Client, errors.Is(why, core.ErrPeerLeft))
+		s.alarm.Set(stored.Store.Deadline())
+	}
 }
 
 // drop ends the connections that match.
@@ -182,7 +177,12 @@ func (s *Server) drop(why error, match func(*conn) bool) {
 	}
 }
 
-func (s *Server) expireSessions() {
-	s.sessions.Tick(time.Now())
-	s.expiry.Set(s.sessions.Deadline())
+// leave ends the connections that match, with a goodbye.
+func (s *Server) leave(match func(*conn) bool) {
+	for c := range s.conns {
+		if match(c) {
+			c.Peer.Leave() // It comes first, so that the client repeats its calls, and hears no refusal of them.
+			c.end(wire.ErrClosed)
+		}
+	}
 }

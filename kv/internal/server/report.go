@@ -13,7 +13,7 @@ import (
 // Sample adds the server's readiness and its report.
 func (s *Server) Sample(ctx context.Context, sample *process.Sample) {
 	if !s.Serving() {
-		sample.NotReady = errors.New("it waits for the other servers, or loads its checkpoint")
+		sample.NotReady = errors.New("it waits for the other servers, or loads its store")
 		return
 	}
 	reports := make(chan wire.ServerReport, 1)
@@ -38,10 +38,10 @@ func (s *Server) describe() wire.ServerReport {
 		Durable: s.disk != nil, Checkpoint: stored.State.Latest.Version, Saves: stored.Saves,
 	}
 	if stored.State.Sealed {
-		r.Paused = "it holds writes until a server that has stopped is back"
+		r.Paused = "it refuses writes until a server that has stopped is back"
 	}
 	if stored.Store == nil {
-		r.Paused = "it is loading a checkpoint"
+		r.Paused = "it is loading its store"
 	} else {
 		stored.Store.Describe(&r, wire.MaxListed)
 	}

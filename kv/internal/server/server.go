@@ -8,7 +8,7 @@
 //	service/exchange   requests to the user's own code
 //
 // The first three move their bytes through package pipeline, which spreads the arithmetic over the
-// event loops of package loop. The first two keep them in package storage. The server's own state
+// event loops of package loop. The first two keep them in package storage, under the transactions of package commit. The server's own state
 // belongs to the first loop, which is the fabric's driver, so it needs no lock.
 package server
 
@@ -17,6 +17,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -31,7 +32,6 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/service/round"
 	"github.com/pinion-ps/pinion/kv/internal/service/store"
 	"github.com/pinion-ps/pinion/kv/internal/service/table"
-	"github.com/pinion-ps/pinion/kv/internal/session"
 	"github.com/pinion-ps/pinion/kv/internal/storage"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -47,6 +47,7 @@ type Config struct {
 	Responds bool // it takes exchanges
 
 	Data               string
+	Logs               bool // each commit is synced to the data folder
 	CheckpointInterval time.Duration
 	KeepCheckpoints    int
 }
@@ -64,6 +65,10 @@ type Server struct {
 	disk    *checkpoint.Dir
 	serving chan struct{} // closed once all servers hold the same store
 
+	due        chan uint64 // has the version of a checkpoint that this server's log calls for
+	saveFailed atomic.Bool
+	stopping   atomic.Bool // it takes no more clients
+
 	// The rest belongs to the first loop, once the server has its rank.
 	host       *service.Host
 	handlers   [wire.Ops]service.Handler
@@ -71,18 +76,24 @@ type Server struct {
 	cancellers []service.Canceller
 	rounds     *round.Service
 
-	conns    map[*conn]struct{}
-	sessions *session.Table[service.Conn]
-	expiry   process.Alarm
-	entered  map[int]wire.Epoch // the last generation of each rank
-	used     bool
-	leading  int          // checkpoints that clients have asked for
-	request  wire.Request // the one being handled
+	conns     map[*conn]struct{}
+	clients   map[uint64]*conn // that have opened their sessions
+	sessions  map[*adminSession]struct{}
+	questions map[int][]question // for the other servers, by rank
+	alarm     process.Alarm      // the store's
+	entered   map[int]wire.Epoch // the last generation of each rank
+	used      bool
+	leading   int          // checkpoints that clients have asked for
+	request   wire.Request // the one being handled
 }
 
 // New returns a server that has yet to join. The caller closes it.
 func New(p *process.Process, cfg Config) *Server {
-	return &Server{Process: p, cfg: cfg, serving: make(chan struct{}), conns: map[*conn]struct{}{}, entered: map[int]wire.Epoch{}}
+	cfg.Logs = cfg.Logs && cfg.Data != ""
+	return &Server{
+		Process: p, cfg: cfg, serving: make(chan struct{}), due: make(chan uint64, 1), conns: map[*conn]struct{}{}, clients: map[uint64]*conn{},
+		sessions: map[*adminSession]struct{}{}, questions: map[int][]question{}, entered: map[int]wire.Epoch{},
+	}
 }
 
 // Join returns when all of the job's servers hold the same store. size is for a server that becomes the scheduler in etcd.
@@ -116,14 +127,14 @@ func (s *Server) Join(ctx context.Context, job control.Config, size wire.Size, l
 		s.Exchanges.SetWorkers(s.Placement.Size.Workers)
 	}
 	close(s.serving)
-	if s.disk != nil && s.host.Rank == 0 && s.cfg.CheckpointInterval > 0 {
-		s.Spawn(s.saveRegularly)
+	if s.disk != nil {
+		s.Spawn(s.saveWhenDue)
 	}
-	return nil
+	return s.settle(ctx)
 }
 
 func (s *Server) openDisk() (state wire.MemberState, err error) {
-	state.Server = wire.ServerState{Responds: s.cfg.Responds, Durable: s.cfg.Data != ""}
+	state.Server = wire.ServerState{Responds: s.cfg.Responds, Durable: s.cfg.Data != "", Logs: s.cfg.Logs}
 	switch {
 	case s.cfg.Data == "":
 		return state, nil
@@ -132,6 +143,9 @@ func (s *Server) openDisk() (state wire.MemberState, err error) {
 	}
 	if s.disk, err = checkpoint.Open(s.cfg.Data, cmp.Or(s.cfg.KeepCheckpoints, defaultKeep)); err == nil {
 		state.Server.Latest, state.Stored, err = s.disk.Latest(s.Logger)
+	}
+	if err == nil && state.Server.Latest.Version == 0 {
+		_, state.Stored, err = s.disk.FindLogs(state.Server.Latest)
 	}
 	return state, err
 }
@@ -145,7 +159,7 @@ func (s *Server) claim(ctx context.Context, at wire.Placement) error {
 		}
 	}
 	stored, err := storage.New(storage.Config{
-		Host: storageHost{s}, Life: s.Life, Pool: s.Pool, Logger: s.Logger, Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Disk: s.disk,
+		Host: storageHost{s}, Life: s.Life, Pool: s.Pool, Logger: s.Logger, Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Disk: s.disk, Logs: s.cfg.Logs,
 	})
 	if err != nil {
 		return err
@@ -153,12 +167,10 @@ func (s *Server) claim(ctx context.Context, at wire.Placement) error {
 	s.Node.Expect(at.Size.Workers)
 	loops := loop.New(s.cfg.Threads, s.Node.Run)
 	s.host = &service.Host{
-		Rank: rank, Servers: servers, Pool: s.Pool, Loops: loops, Storage: stored,
+		Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Run: s.Node.Run, Pool: s.Pool, Loops: loops, Storage: stored,
 		Pipeline: pipeline.New(rank, s.cfg.Pace, s.Pool, loops, s.Node.Run), Traffic: map[string]*wire.Traffic{},
 	}
-	// A client redials for one peer timeout, and may take as long again to notice that it has to.
-	s.sessions = session.NewTable[service.Conn](s.Node.Identity(), 2*s.PeerTimeout)
-	s.expiry.Ring = func() { s.Node.Run(s.expireSessions) }
+	s.alarm.Ring = func() { s.Node.Run(s.tick) }
 	s.rounds = round.New(s.host)
 	var exchanges service.Service = exchange.Refuser{}
 	if s.cfg.Responds {
@@ -209,7 +221,14 @@ func (s *Server) update(u wire.Update) {
 		s.Fail(u.Refusal.Err())
 	}
 	if u.Assignment != nil {
-		s.host.Storage.Assign(*u.Assignment, s.Fail)
+		s.host.Storage.Assign(*u.Assignment)
+	}
+	if u.Servers != nil && s.host.Storage.State.Unsettled && s.Serving() { // Before that, Join settles.
+		s.Spawn(func() {
+			if err := s.settle(s.Life); err != nil && s.Life.Err() == nil {
+				s.Fail(err)
+			}
+		})
 	}
 	// A worker that has entered here leaves through its own connection, after its last request.
 	if d := u.Departure; d != nil && s.entered[d.Rank] < d.Generation {
@@ -228,6 +247,7 @@ func (s *Server) report() {
 	s.Member.Apply(func(m *membership.Member) membership.MemberActions {
 		state := m.State.Server
 		state.Claimed, state.Used, state.Assigned, state.Latest, state.Sealed = true, s.used, stored.Assigned, stored.Latest, stored.Sealed
+		state.Log, state.Unsettled, state.Blind = stored.Log, stored.Unsettled || s.stopping.Load(), stored.Blind
 		return m.Serve(state, stored.Origin)
 	})
 }
@@ -253,6 +273,10 @@ func (s *Server) Accept(hello wire.Hello) (fabric.Welcome, error) {
 	switch {
 	case hello.Server != s.Node.Identity():
 		return fabric.Welcome{}, fmt.Errorf("this is server %d, and not the process that the scheduler named: it has restarted, or --advertise is wrong", s.host.Rank)
+	case s.stopping.Load() && hello.From != wire.Server:
+		return fabric.Welcome{}, errors.New("the server is shutting down")
+	case hello.From == wire.Server:
+		name = "a server"
 	case hello.From != wire.Worker:
 	case hello.Rank < 0 || hello.Rank >= wire.MaxWorkers || s.cfg.Responds && hello.Rank >= s.Placement.Size.Workers:
 		return fabric.Welcome{}, fmt.Errorf("the job has no worker %d", hello.Rank)
@@ -262,7 +286,7 @@ func (s *Server) Accept(hello wire.Hello) (fabric.Welcome, error) {
 	return fabric.Welcome{Handler: &conn{server: s, Conn: service.Conn{Host: s.host, Hello: hello}}, Name: name}, nil
 }
 
-// Close stops the process, and frees what the server stored. The caller then closes the pool.
+// Close stops the process, syncs the log, and frees what the server stored. The caller then closes the pool.
 func (s *Server) Close() error {
 	if s.host != nil {
 		s.Call(s.host.Loops.Close) // The other loops let go of the clients' memory before the node does.
@@ -272,9 +296,10 @@ func (s *Server) Close() error {
 		s.Member.Close()
 	}
 	if s.host != nil {
-		s.expiry.Set(time.Time{})
+		s.alarm.Set(time.Time{})
+		s.host.Close()
 		s.host.Pipeline.Close()
-		s.host.Storage.Free()
+		err = errors.Join(err, s.host.Storage.Close())
 	}
 	if s.disk != nil {
 		err = errors.Join(err, s.disk.Close())

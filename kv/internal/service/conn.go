@@ -8,7 +8,7 @@ import (
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
-	"github.com/pinion-ps/pinion/kv/internal/session"
+	"github.com/pinion-ps/pinion/kv/internal/storage"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -18,14 +18,17 @@ type Conn struct {
 	Peer  *fabric.Peer
 	Hello wire.Hello
 
-	// Session is nil until the client has opened one. Only then may it use a service.
-	Session *session.Session[Conn]
+	// Client is 0 until the client has opened its session. Only then may it use a service.
+	Client uint64
+	Caller storage.Caller
 
 	// Membership is zero while the client is in no generation.
 	Membership wire.Membership
 
-	lane     pipeline.Lane // for its pushes and pulls
-	requests []*Request    // by ID
+	// Lane is for its pushes and pulls.
+	Lane pipeline.Lane
+
+	requests []*Request // by ID
 	provider string
 	traffic  *wire.Traffic // of that provider
 }
@@ -63,8 +66,7 @@ type Request struct {
 	// Task is set by the service, unless it answers at once.
 	Task interface{ Abort(why error) }
 
-	Receipt *session.Receipt // of a write
-	Arrived time.Duration    // on [wire.Clock]
+	Arrived time.Duration // on [wire.Clock]
 
 	conn           *Conn
 	id             uint32
@@ -72,7 +74,7 @@ type Request struct {
 	received, sent int64
 }
 
-// Accept checks a request's grants and payload against its header, and keeps them until it is answered.
+// Accept checks a request's grants and payload against its header, and keeps the grants until it is answered.
 func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (*Request, error) {
 	h, slot := c.Host, container.At(&c.requests, int(r.ID))
 	o := pipeline.Operand{InlineIn: r.Flags.Has(wire.FlagInlineIn), InlineOut: r.Flags.Has(wire.FlagInlineOut)}
@@ -85,7 +87,7 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 		return w
 	}
 	givenUp := r.Flags.Has(wire.FlagGivenUp)
-	lends := !givenUp && (!r.Op.Rows() || r.Size > 0)
+	lends := !givenUp && !r.Flags.Has(wire.FlagBare) && (!r.Op.Rows() || r.Size > 0)
 	if r.Op.Gives() && !o.InlineIn && lends {
 		o.Src = take(false)
 	}
@@ -95,6 +97,9 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	if o.InlineIn || o.InlineOut {
 		ok = ok && r.Length == r.Size && r.Size <= wire.MaxInline && layout.Home == h.Rank && !r.Op.Rows() &&
 			(!o.InlineIn || r.Op.Gives() && int64(len(d.Payload)) == r.Length) && (!o.InlineOut || r.Op.Takes())
+	}
+	if r.Flags.Has(wire.FlagBare) {
+		ok = ok && r.Op <= wire.Pull && layout.First(h.Rank, r.Offset) >= r.Offset+r.Length
 	}
 	if !ok || len(windows) > 0 || givenUp && r.Op != wire.Round || r.Op.Rows() && int64(len(d.Payload)) != 8*r.Shape[0] {
 		return nil, wire.Malformed("request")
@@ -106,15 +111,6 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 		o.Answer = q.answer
 	}
 	*q, *slot = Request{Operand: o, conn: c, id: r.ID, Arrived: wire.Clock()}, q
-	if o.InlineIn || r.Op.Rows() {
-		q.buffer, _ = h.Pool.Alloc(len(d.Payload)) // A full server goes on serving, from Go's memory.
-		q.Payload = q.buffer.Bytes()[:0]
-		q.Payload = append(q.Payload, d.Payload...)
-	}
-	if r.Op.Writes() {
-		q.Receipt = c.Session.Receipt(r.ID, r.Seq)
-		h.Storage.BeginWrite()
-	}
 	share := r.Length
 	if layout.Servers > 1 {
 		before, through := layout, layout
@@ -130,6 +126,13 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	return q, nil
 }
 
+// Keep copies the request's payload, which lasts only while its message is handled.
+func (q *Request) Keep(payload []byte) {
+	q.buffer, _ = q.conn.Host.Pool.Alloc(len(payload)) // A full server goes on serving, from Go's memory.
+	q.Payload = q.buffer.Bytes()[:0]
+	q.Payload = append(q.Payload, payload...)
+}
+
 // answer ends the request's grants before its reply arrives.
 func (q *Request) answer(result []byte, err error) {
 	c := q.conn
@@ -138,10 +141,6 @@ func (q *Request) answer(result []byte, err error) {
 	c.Reply(q.id, result, err)
 	_ = q.buffer.Free() // It is freed here alone.
 	c.count(q, err)
-	if q.Receipt != nil {
-		q.Receipt.Done = err == nil
-		c.Host.Storage.EndWrite()
-	}
 	c.requests[q.id] = nil
 	*q = Request{Operand: pipeline.Operand{Answer: q.Answer}}
 	c.Host.requests.Put(q)

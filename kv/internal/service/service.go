@@ -1,10 +1,12 @@
-// Package service has what a server's services share: connections, requests, and access to stored keys.
+// Package service has what a server's services share: connections, requests, and transactions on the store.
 //
 // The services themselves are in the packages below this one, and none of them imports another.
 // Unless it says otherwise, everything here and there runs on the server's first loop.
 package service
 
 import (
+	"time"
+
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/loop"
@@ -44,6 +46,8 @@ type Canceller interface {
 // A Host is what a server lends to its services.
 type Host struct {
 	Rank, Servers int
+	PeerTimeout   time.Duration
+	Run           func(func()) // has the first loop call a function soon
 	Pool          *mempool.Pool
 	Loops         *loop.Group
 	Pipeline      *pipeline.Pipeline
@@ -52,6 +56,9 @@ type Host struct {
 	// Traffic is by provider.
 	Traffic map[string]*wire.Traffic
 
-	requests container.FreeList[Request]
-	header   []byte
+	requests     container.FreeList[Request]
+	transactions container.FreeList[Transaction]
+	stagings     container.FreeList[staging]
+	room
+	header, payload []byte
 }

@@ -19,7 +19,7 @@ const maxAttempts = 16
 type Client[R any] struct {
 	Link
 
-	// Grace is how long requests wait for a lost server that keeps checkpoints. They wait half as long
+	// Grace is how long requests wait for a lost server that has a data folder. They wait half as long
 	// for any other, which can only have lost its connection, and not at all if that said goodbye.
 	Grace time.Duration
 
@@ -40,7 +40,6 @@ type slot[R any] struct {
 	seq      uint64
 	inline   int
 	attempts int
-	inDoubt  bool // it was sent on a connection that broke, so the server may have applied it
 }
 
 type slotState uint8
@@ -52,25 +51,27 @@ const (
 	cancelled           // after it was sent, so an answer is still to come
 )
 
-// retried is false for the requests that belong to a generation of workers, which a lost connection ends.
-func retried(op wire.Op) bool { return !op.Collective() && op != wire.Missing }
+// retried is false for the requests that belong to a generation of workers or to a transaction, which a lost connection ends.
+func retried(op wire.Op) bool {
+	return !op.Collective() && !op.Transactional() && op != wire.Missing && op != wire.Recall
+}
 
-// Begin gives a request its ID and sequence number. If the link is Up, the caller sends it and calls Sent.
-func (c *Client[R]) Begin(request *R, op wire.Op, inline int) (id uint32, seq uint64, err error) {
+// Begin gives a request its ID. If the link is Up, the caller sends it and calls Sent.
+func (c *Client[R]) Begin(request *R, op wire.Op, inline int) (id uint32, err error) {
 	switch last := len(c.free) - 1; {
 	case c.Err() != nil || c.State == Reconnecting && !retried(op):
-		return 0, 0, c.Cause
+		return 0, c.Cause
 	case last >= 0:
 		id, c.free = c.free[last], c.free[:last]
-	case len(c.slots) < wire.MaxRequests:
+	case len(c.slots) < wire.MaxIDs:
 		id, c.slots = uint32(len(c.slots)), append(c.slots, slot[R]{})
 	default:
-		return 0, 0, core.Errorf(core.ErrLimit, "a server has left %d requests unanswered, which is the limit", wire.MaxRequests)
+		return 0, core.Errorf(core.ErrLimit, "a server has left %d requests unanswered, which is the limit", wire.MaxIDs)
 	}
 	c.begun++
 	c.Inline += inline
 	c.slots[id] = slot[R]{request: request, state: unsent, op: op, seq: c.begun, inline: inline}
-	return id, c.begun, nil
+	return id, nil
 }
 
 // Sent records that a request has been handed to the connection.
@@ -105,7 +106,7 @@ func (c *Client[R]) release(id uint32) {
 	c.slots[id], c.free = slot[R]{}, append(c.free, id)
 }
 
-// Durable reports whether the server keeps checkpoints, and so may come back as a new process.
+// Durable reports whether the server has a data folder, and so may come back with its store.
 func (c *Client[R]) Durable() bool { return c.opened.Durable }
 
 // Disconnected returns the requests that fail with Cause. The others wait.
@@ -123,15 +124,14 @@ func (c *Client[R]) Disconnected(now time.Time, why error) (failed []*R) {
 		case cancelled:
 			c.release(uint32(id))
 		case sent:
-			// A server that says goodbye has answered all that it applied.
-			s.state, s.inDoubt = unsent, s.inDoubt || !goodbye
+			s.state = unsent
 		}
 	}
 	return c.pending(func(s *slot[R]) bool { return c.Err() != nil || !retried(s.op) || s.attempts >= maxAttempts })
 }
 
-// DialFailed returns the requests that fail with Cause. A server without checkpoints gets one attempt:
-// if it cannot be reached, it has ended, and nothing can replace it.
+// DialFailed returns the requests that fail with Cause. A server without a data folder gets one attempt:
+// if it cannot be reached, it has ended, and what it held is lost.
 func (c *Client[R]) DialFailed() (failed []*R) {
 	if c.State == Reconnecting && !c.Durable() {
 		c.State = Unreachable
@@ -145,13 +145,12 @@ func (c *Client[R]) Tick(now time.Time) (failed []*R) {
 	return c.pending(func(*slot[R]) bool { return c.Err() != nil })
 }
 
-// Opened takes the server's answer on a new connection. It returns the writes that fail, with the Cause from
-// before this call, because the server no longer knows whether it applied them. The caller then sends all that is Pending.
-func (c *Client[R]) Opened(o wire.Opened) (failed []*R) {
-	resumed := o.Session == c.opened.Session
-	c.opened = o
+// Opened takes the server's answer on a new connection, and reports whether that has resumed the session,
+// and so knows what became of the client's commits. The caller then sends all that is Pending.
+func (c *Client[R]) Opened(o wire.Opened) (resumed bool) {
+	resumed, c.opened = o.Session == c.opened.Session, o
 	c.Connected()
-	return c.pending(func(s *slot[R]) bool { return s.inDoubt && s.op.Writes() && !resumed })
+	return resumed
 }
 
 // Pending returns the requests that are neither answered nor cancelled, in the order in which they began.

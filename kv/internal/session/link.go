@@ -1,11 +1,8 @@
-// Package session keeps a client's calls alive across broken connections, and has each write applied once.
+// Package session keeps a client's calls alive across broken connections.
 //
-// A [Client] gives every request an ID and a sequence number, and remembers it until it is answered.
-// When the connection breaks, the requests wait. The client dials again and opens its session, and
-// the server answers with the session's name. If that is the name that the client had, the server's
-// [Table] still has a [Receipt] for each write, so the client sends everything again and the server
-// skips the parts that it has applied. If the name is new, a write that may have reached the old
-// session cannot be sent safely, and fails.
+// A [Client] gives every request an ID, and remembers it until it is answered. When the connection breaks, the
+// requests that change nothing wait, and are sent again on the next. Those of a transaction end, and package commit
+// decides what follows. A [Link] says for how long a lost peer is waited for.
 //
 // The types here are state machines. They are given each event and the time, return what is to be
 // sent or failed, and have no goroutine, lock, socket or clock.

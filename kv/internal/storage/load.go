@@ -5,151 +5,310 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
-	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
-	"github.com/pinion-ps/pinion/kv/reduce"
 )
 
-// A loader fills a store with this server's share of what any number of servers saved.
-type loader struct {
+// loaded is a store on its way to the first loop.
+type loaded struct {
 	*Store
-	ctx     context.Context
-	filling map[*Entry]*filling
-	buffer  []byte
+	undecided []*Batch
+	log       wire.LogID // that it has replayed
+
+	// unsettled says that no client may write until all servers have saved what they hold. Otherwise
+	// a log would have to be replayed on top of another, or of another number of servers' checkpoint.
+	unsettled bool
 }
 
-// filling follows a tensor's parts, each of which may come in several pieces.
-type filling struct {
-	bytes    []int64 // by part
-	unsummed [][2]int64
-}
-
-func (l *loader) take(from checkpoint.Source) error {
-	if from.Init != nil {
-		return l.takeRows(from)
+// load carries out an assignment on a goroutine of its own. The caller frees the result, even after an error.
+func (s *Storage) load(a wire.Assignment) (l loaded, err error) {
+	l.Store = newStore(&s.Config, s.Rank, s.Servers)
+	if s.Disk == nil {
+		return l, nil
 	}
-	r := wire.Request{Op: wire.Push, Spec: from.Spec(), Key: []byte(from.Key)}
-	old := from.Layout(from.Servers)
-	now := wire.NewLayout(from.Key, old.Size, l.servers)
-	if now.Share(l.rank) == 0 && now.Home != l.rank {
+	servers, err := s.Disk.Servers(a.Checkpoint)
+	if err != nil {
+		return l, err
+	}
+	if servers == 0 || servers == a.Log.Servers {
+		l.log = a.Log
+	}
+	servers = cmp.Or(servers, l.log.Servers, s.Servers)
+	replays, same := l.log.Servers > 0, servers == s.Servers
+	l.unsettled = s.Logs && !same || !s.Logs && replays
+	var r *replayer
+	if same {
+		r, err = s.loadShard(l.Store, a.Checkpoint, l.log)
+	} else {
+		err = s.reshard(l.Store, a.Checkpoint, l.log, servers)
+	}
+	switch {
+	case err != nil:
+	case same && replays && s.Logs:
+		l.undecided, err = r.undecided(), l.openLog(s.Disk.LogPath(), r.weight)
+	case same && replays:
+		l.undecided = r.undecided()
+	case s.Logs:
+		err = s.Disk.StartLog(a.Origin, a.Checkpoint, func(path string) error { return l.openLog(path, 0) })
+	}
+	if seal, ok := s.Disk.Sealed(a.Checkpoint); ok && seal.Origin == a.Origin {
+		for _, session := range seal.Sessions {
+			l.Commits.Restore(time.Time{}, session)
+		}
+	}
+	return l, err
+}
+
+// loadShard fills a store with what the server of its rank had: its shard, and then its log, if there is one to replay.
+func (s *Storage) loadShard(store *Store, c wire.CheckpointID, log wire.LogID) (*replayer, error) {
+	shard, err := s.Disk.Shard(c, store.rank, store.servers)
+	if err != nil {
+		return nil, err
+	}
+	l := &loader{Store: store}
+	if err = s.Disk.Load(s.Life, shard, l.take, func(from checkpoint.Source) error { return l.takeItem(s.Life, from) }); err != nil {
+		return nil, err
+	}
+	if shard.Stamp != 0 {
+		store.base, store.saved, store.lastCut = shard, shard.Stamp, shard.Stamp
+		store.Commits.Raise(shard.Stamp)
+	}
+	r := &replayer{Store: store}
+	return r, s.replay(r, shard, log, store.rank)
+}
+
+func (s *Storage) replay(r *replayer, shard *checkpoint.Shard, id wire.LogID, rank int) error {
+	if id.Servers == 0 {
 		return nil
 	}
-	e, err := l.Find(&r, now, true)
+	log, from, err := s.Disk.OpenLog(id, rank, shard)
 	if err != nil {
 		return err
 	}
-	if l.list(e); l.filling[e] == nil {
-		l.filling[e] = &filling{bytes: make([]int64, len(e.parts))}
+	if log.Base != shard.CheckpointID {
+		r.cut, r.carried = shard.Stamp, shard.Log.Carried
+		for _, session := range shard.Sessions {
+			r.Commits.Restore(time.Time{}, session)
+		}
 	}
-	if from.Optimizer != optimize.SGD && e.optimizer == nil {
-		err = l.keepState(e, from.Optimizer)
+	return r.replay(s.Life, log.Path, from)
+}
+
+// A loader takes the records of a checkpoint. A later one replaces what an earlier one gave.
+type loader struct {
+	*Store
+	tensor *Entry // that the last record of one named
+	found  []uint32
+	absent []uint64
+}
+
+func (l *loader) take(record []byte) (err error) {
+	if len(record) == 0 {
+		return errRecord
 	}
-	// Parts are powers of two, so a piece of the smaller size lies within one part of each layout.
-	piece := min(old.Part, now.Part)
-	for i, start := int64(0), old.First(from.Rank, 0); start < old.Size; i, start = i+1, start+old.Stride() {
-		for at := start; at < min(start+old.Part, old.Size) && err == nil; at += piece {
-			if from.Parts[i] != partEmpty && now.Owner(at) == l.rank {
-				err = l.takePiece(from, e, i, i*old.Part+at-start, now.Index(at)*now.Part+at%now.Part, min(piece, old.Size-at))
-			}
+	d := &decoder{rest: record[1:]}
+	switch kind := record[0]; {
+	case kind == recordDeleted:
+		if e := l.entries[string(d.text())]; e != nil {
+			l.remove(e)
+		}
+		l.tensor = nil
+	case kind == recordTensor:
+		key := string(d.text())
+		spec, size := d.spec()
+		if kind := d.optimizer(); !d.bad {
+			l.tensor, err = l.declare(key, spec, size, kind)
+		}
+	case kind == recordRows:
+		err = l.takeRows(d)
+	case (kind == recordValues || kind == recordState) && l.tensor != nil:
+		err = l.takePart(kind, d)
+	default:
+		return errRecord
+	}
+	if d.bad {
+		return errRecord
+	}
+	return err
+}
+
+// declare returns the entry of a tensor, which it makes if need be.
+func (s *Store) declare(key string, spec wire.Spec, size int64, kind optimize.Kind) (*Entry, error) {
+	e := s.entries[key]
+	if e == nil {
+		e = s.newTensor(key, spec, size)
+		s.insert(e, 0)
+	}
+	return e, errors.Join(e.check(&wire.Request{Op: wire.Push, Spec: spec}), e.adopt(kind))
+}
+
+// adopt gives an entry the optimiser of a saved share.
+func (e *Entry) adopt(kind optimize.Kind) error {
+	if kind == optimize.SGD {
+		return nil
+	}
+	err := checkOptimizer(e.Key, e.kind, kind)
+	e.kind = kind
+	return err
+}
+
+// stateFactor is how many times as long as its values a part's state is, if it has any.
+func (e *Entry) stateFactor() int {
+	if narrow(e.DType) {
+		return 2
+	}
+	return len(e.kind.States())
+}
+
+func (l *loader) takePart(kind byte, d *decoder) error {
+	e, layout := l.tensor, l.tensor.layout(l.servers)
+	i := int(d.below(int64(len(e.parts))))
+	if d.bad || !l.wantsPart(e.Key, layout, i) {
+		return nil
+	}
+	p, size := &e.parts[i], l.partSize(layout, i)
+	at := &p.data
+	if kind == recordState {
+		at, size = &p.state, size*e.stateFactor()
+	} else {
+		p.steps = d.number()
+		l.put(&p.state, nil)
+	}
+	if d.require(size > 0 && len(d.rest) == size); d.bad {
+		return nil
+	}
+	mem, err := l.fill(e, at, size)
+	copy(mem, d.rest)
+	return err
+}
+
+// fill returns the memory of a part's values or state, which it takes if there is none.
+func (s *Store) fill(e *Entry, at **Block, size int) ([]byte, error) {
+	if *at == nil {
+		b, err := s.alloc(size)
+		if err != nil {
+			return nil, s.errLoading(e.Key, err)
+		}
+		s.put(at, b)
+	}
+	return (*at).Bytes(), nil
+}
+
+func (s *Store) errLoading(key string, err error) error {
+	return fmt.Errorf("server %d has no room for key %s: %w", s.rank, wire.Quote(key), err)
+}
+
+// rowsHead describes some saved rows.
+type rowsHead struct {
+	key   string
+	width int
+	init  rows.Init
+	kind  optimize.Kind
+	steps uint64
+}
+
+func (l *loader) takeRows(d *decoder) error {
+	head := rowsHead{string(d.text()), int(d.below(wire.MaxWidth + 1)), d.init(), d.optimizer(), d.number()}
+	count := int(d.below(wire.MaxPart))
+	if d.require(head.width > 0 && len(d.rest) == count*rowSize(head.width, head.kind)); d.bad {
+		return nil
+	}
+	columns := [][]byte{d.rest[:8*count]}
+	for i := range 1 + len(head.kind.States()) {
+		columns = append(columns, d.rest[(8+4*head.width*i)*count:][:4*head.width*count])
+	}
+	return l.putRows(head, columns)
+}
+
+// putRows stores rows, given as their ids, their values and each array of their state. It may change those slices.
+func (l *loader) putRows(head rowsHead, columns [][]byte) (err error) {
+	e := l.entries[head.key]
+	if e == nil {
+		if e, err = l.newTable(head.key, head.width, head.init); err != nil {
+			return l.errLoading(head.key, err)
+		}
+		l.insert(e, 0)
+	}
+	like := wire.Request{Op: wire.PushRows, Spec: wire.Spec{Shape: []int64{0, int64(head.width)}}, Init: head.init}
+	if err = errors.Join(e.check(&like), e.adopt(head.kind)); err != nil {
+		return err
+	}
+	t, ids := e.table, columns[0]
+	l.found, l.absent = container.Zeroed(l.found, l.keepRows(columns...)), l.absent[:0]
+	t.LookUp(l.found, ids)
+	for i, row := range l.found {
+		if row == rows.Absent {
+			l.absent = append(l.absent, le.Uint64(ids[8*i:]))
+		}
+	}
+	if err = l.reserve(t, l.absent, e.kind); err != nil {
+		return l.errLoading(head.key, err)
+	}
+	t.Kind, t.Steps = e.kind, max(t.Steps, head.steps)
+	t.AddAbsent(l.found, ids)
+	for i, column := range t.columns(head.kind)[1:] {
+		column.Set(l.found, columns[1+i])
+	}
+	l.recount(t)
+	return nil
+}
+
+// takeItem takes a key of a checkpoint in format 1.
+func (l *loader) takeItem(ctx context.Context, from checkpoint.Source) error {
+	if from.Init != nil {
+		return l.takeTable(ctx, from)
+	}
+	layout := from.Layout(l.servers)
+	e, err := l.declare(from.Key, from.Spec(), layout.Size, from.Optimizer)
+	for i := 0; err == nil && i < len(e.parts); i++ {
+		if from.Parts[i] != checkpoint.PartEmpty && l.wantsPart(e.Key, layout, i) {
+			err = l.takeItemPart(from, e, i, int64(i)*layout.Part, l.partSize(layout, i))
 		}
 	}
 	return err
 }
 
-// takePiece moves n bytes of the saved part, from an offset in the saved share to one in the entry's.
-func (l *loader) takePiece(from checkpoint.Source, e *Entry, part, offset, to, n int64) error {
-	f, index := l.filling[e], to/e.layout.Part
-	f.bytes[index] += n
-	err := from.Read(checkpoint.Values, e.data.Bytes()[to:][:n], offset)
-	switch {
-	case !narrow(e.DType):
-	case from.Parts[part] != partSummed:
-		f.unsummed = append(f.unsummed, [2]int64{to, n})
-	case err == nil:
-		if err = l.keepSums(e); err == nil {
-			err = from.Read(checkpoint.Sums, e.sums.Bytes()[2*to:][:2*n], 2*offset)
-		}
+func (l *loader) takeItemPart(from checkpoint.Source, e *Entry, i int, offset int64, size int) error {
+	p, roles := &e.parts[i], from.Optimizer.States()
+	data, err := l.fill(e, &p.data, size)
+	if err == nil {
+		err = from.Read(checkpoint.Values, data, offset)
 	}
-	if from.Optimizer == optimize.SGD || err != nil {
+	if narrow(e.DType) && from.Parts[i] == checkpoint.PartSummed {
+		roles, offset, size = []string{checkpoint.Sums}, 2*offset, 2*size
+	} else if len(roles) > 0 {
+		p.steps = from.Steps[i]
+	}
+	if err != nil || len(roles) == 0 {
 		return err
 	}
-	o := e.optimizer
-	if err = CheckOptimizer(e.Key, o.kind, from.Optimizer); err != nil {
-		return err
-	}
-	o.steps[index] = max(o.steps[index], from.Steps[part])
-	for i, role := range o.kind.States() {
-		err = errors.Join(err, from.Read(role, o.state[i].Bytes()[to:][:n], offset))
+	state, err := l.fill(e, &p.state, len(roles)*size)
+	for j := 0; err == nil && j < len(roles); j++ {
+		err = from.Read(roles[j], state[j*size:][:size], offset)
 	}
 	return err
 }
 
-func (l *loader) finish() (err error) {
-	for e, f := range l.filling {
-		state := byte(partStored)
-		if e.sums.Len() > 0 {
-			state = partSummed
-			for _, piece := range f.unsummed {
-				err = errors.Join(err, reduce.Widen(e.DType, e.sums.Bytes()[2*piece[0]:][:2*piece[1]], e.data.Bytes()[piece[0]:][:piece[1]]))
+func (l *loader) takeTable(ctx context.Context, from checkpoint.Source) (err error) {
+	head := rowsHead{from.Key, int(from.Shape[1]), *from.Init, from.Optimizer, from.Steps[0]}
+	roles, each := append([]string{checkpoint.IDs, checkpoint.Values}, head.kind.States()...), int64(wire.MaxPart/(4*head.width))
+	columns := make([][]byte, len(roles))
+	for first := int64(0); err == nil && (first == 0 || first < from.Shape[0]); first += each {
+		for i, role := range roles {
+			cell := 4 * int64(head.width)
+			if i == 0 {
+				cell = 8
 			}
+			columns[i] = container.Zeroed(columns[i], int(cell*min(each, from.Shape[0]-first)))
+			err = errors.Join(err, from.Read(role, columns[i], first*cell))
 		}
-		for i, n := range f.bytes {
-			if n == min(e.layout.Part, int64(e.data.Len())-int64(i)*e.layout.Part) {
-				e.parts[i] = state
-			}
-		}
-	}
-	return err
-}
-
-func (l *loader) takeRows(from checkpoint.Source) error {
-	r := wire.Request{Op: wire.PushRows, Spec: wire.Spec{DType: dtype.Float32, Shape: from.Shape}, Init: *from.Init, Key: []byte(from.Key)}
-	e, err := l.Find(&r, wire.Layout{}, true)
-	if err != nil {
-		return err
-	}
-	l.list(e)
-	t := e.Table
-	if from.Optimizer != optimize.SGD && t.Kind == optimize.SGD {
-		err = t.KeepState(from.Optimizer)
-	} else if from.Optimizer != optimize.SGD {
-		err = CheckOptimizer(e.Key, t.Kind, from.Optimizer)
-	}
-	t.Steps = max(t.Steps, from.Steps[0])
-	size := 4 * int64(t.Width)
-	batch := min(wire.MaxRows, wire.MaxPart/size)
-	if l.buffer == nil {
-		l.buffer = make([]byte, wire.MaxPart)
-	}
-	var rows []uint32
-	for first, ids := int64(0), make([]byte, 8*batch); first < from.Shape[0] && err == nil; first += batch {
-		n := min(batch, from.Shape[0]-first)
-		if err = cmp.Or(l.ctx.Err(), from.Read(checkpoint.IDs, ids[:8*n], 8*first)); err != nil {
-			break
-		}
-		var own []int64
-		for i := range n {
-			if wire.RowHome(le.Uint64(ids[8*i:]), l.servers) == l.rank {
-				copy(ids[8*len(own):][:8], ids[8*i:])
-				own = append(own, i)
-			}
-		}
-		if rows, err = t.Find(rows[:0], ids[:8*len(own)]); err != nil {
-			return fmt.Errorf("server %d has no room for the rows of table %s: %w", l.rank, wire.Quote(e.Key), err)
-		}
-		for i, role := range append([]string{checkpoint.Values}, from.Optimizer.States()...) {
-			column := &t.Values
-			if i > 0 {
-				column = &t.State[i-1]
-			}
-			err = errors.Join(err, from.Read(role, l.buffer[:n*size], first*size))
-			for to, at := range own {
-				copy(l.buffer[int64(to)*size:][:size], l.buffer[at*size:])
-			}
-			column.Set(rows, l.buffer)
+		if err = cmp.Or(err, ctx.Err()); err == nil {
+			err = l.putRows(head, columns)
 		}
 	}
 	return err

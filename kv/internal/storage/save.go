@@ -2,188 +2,336 @@ package storage
 
 import (
 	"errors"
+	"math"
 	"slices"
-	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// This is a server's side of the steps that a [checkpoint.Leader] orders.
+const (
+	// bundleSize is about how much a checkpoint takes from the store in one turn of the loop.
+	bundleSize = 4 << 20
 
-// maxLeaders limits the checkpoints that wait for their turn.
-const maxLeaders = 2 * wire.MaxServers
+	// maxFiles limits a shard's files. The next checkpoint then saves the whole store.
+	maxFiles = 64
 
-// A Reply answers an order.
-type Reply func(wire.Outcome, error)
+	// keyRecords is about what a key takes in a checkpoint, beside its values.
+	keyRecords = 64
+)
 
-type saving struct {
-	leaders []leader // the first has the lock, if locked
-	locked  bool
-	working bool   // a goroutine has the disk, and the lock cannot pass on
-	then    func() // follows that
+// changes is what a store knows of how it differs from its last checkpoint.
+type changes struct {
+	disk    *checkpoint.Dir   // nil if nothing is saved
+	base    *checkpoint.Shard // to which the next checkpoint can add, or nil
+	saved   wire.Stamp        // the last whole checkpoint has the commits below this
+	lastCut wire.Stamp        // of any checkpoint that was begun
+	latest  wire.Stamp        // of a commit
 
-	snapshot     *checkpoint.Snapshot
-	frozen       []*Entry
-	taken, saved uint64 // the store's changes at the last snapshot, and at the last that was committed
+	dirtyBytes, cutBytes int64 // that have changed since the last whole checkpoint, and of those before lastCut
+	graves               []grave
+	lastDelete           journal.Position
+	saving               *saving // or nil
+	checkpointing        bool    // from the pause until the checkpoint is whole, or has failed
 }
 
-type leader struct {
-	client *Client
-	reply  Reply
+// A grave is a key that a checkpoint may have, and that has been deleted since.
+type grave struct {
+	key   string
+	stamp wire.Stamp
 }
 
-// CheckOrders says why the server can take no step of a checkpoint now, or returns nil.
-func (s *Storage) CheckOrders() error {
+func (g grave) heap() int64 { return keyHeap + 2*int64(len(g.key)) }
+
+// Unsaved reports whether the store has changed since the last checkpoint.
+func (s *Store) Unsaved() bool { return s.latest >= s.saved }
+
+func (s *Store) dirty(p *part, stamp wire.Stamp) {
+	if p.stamp < s.lastCut {
+		s.dirtyBytes += int64(p.data.Len() + len(p.state.bytes()))
+	}
+	p.stamp = stamp
+}
+
+// bury notes a deletion for the next checkpoint. When there are many, saving the whole store is cheaper.
+func (s *Store) bury(e *Entry) {
 	switch {
-	case s.Disk == nil:
-		return core.Errorf(wire.ErrCheckpoint, "server %d keeps no checkpoints", s.Rank).Fix("start the servers with --data")
-	case s.Store == nil:
-		return core.Errorf(wire.ErrCheckpoint, "server %d is loading a checkpoint", s.Rank)
-	}
-	return nil
-}
-
-// Order takes one step of a checkpoint for the leader on a connection. An error is a breach of the protocol.
-func (s *Storage) Order(c *Client, order wire.Order, reply Reply) error {
-	switch step := order.Step; {
-	case step == wire.StepLock && len(s.leaders) >= maxLeaders:
-		reply(wire.Outcome{}, TooManyCheckpoints(s.Rank))
-	case step == wire.StepLock:
-		s.leaders = append(s.leaders, leader{c, reply})
-		s.passLock()
-	case !s.locked || s.leaders[0].client != c || s.working:
-		return wire.Malformed("order")
-	case step == wire.StepArm:
-		reply(wire.Outcome{Busy: s.arm(order.Snapshot)}, nil)
-	case step == wire.StepMark:
-		s.askForMarks(func(o wire.Outcome) { reply(o, nil) })
-	case step == wire.StepClose && s.armed != 0 && s.stage == cutMarked:
-		reply(wire.Outcome{Busy: s.closeCut()}, nil)
-	case step == wire.StepWrite && s.stage == cutClosed && s.writes == 0:
-		s.write(order, reply)
-	case step == wire.StepDrop:
-		s.withDisk(func() error { s.Disk.Drop(order.Checkpoint.Version); return nil }, func(error) { reply(wire.Outcome{}, nil) })
-	case step == wire.StepCommit:
-		s.commit(order, reply)
-	case step == wire.StepEnd:
-		s.disarm()
-		s.withDisk(func() error { return s.Disk.Prune(order.Checkpoint.Version) }, func(err error) {
-			if err != nil {
-				s.Logger.Warn("an old checkpoint could not be removed", "cause", err)
-			}
-			reply(wire.Outcome{}, nil)
-			if s.locked {
-				s.unlock()
-			}
-		})
+	case s.disk == nil || e.born >= s.lastCut:
+	case !s.checkpointing && (s.base == nil || len(s.graves) > len(s.entries)+scanLength):
+		s.base = nil
+		s.forgetGraves(math.MaxUint64)
 	default:
-		return wire.Malformed("order")
-	}
-	return nil
-}
-
-// TooManyCheckpoints is the error for one more than may wait.
-func TooManyCheckpoints(rank int) error {
-	return core.Errorf(core.ErrLimit, "too many checkpoints are already waiting for their turn on server %d", rank)
-}
-
-func (s *Storage) passLock() {
-	if !s.locked && !s.working && len(s.leaders) > 0 && s.Store != nil {
-		s.locked = true
-		s.leaders[0].reply(wire.Outcome{
-			Origin: s.State.Origin, Snapshot: max(s.asked, s.marked), Checkpoint: s.State.Latest, Changed: s.Unsaved(), Sealed: s.State.Sealed,
-		}, nil)
+		s.graves = append(s.graves, grave{e.Key, e.stamp})
+		s.chargeStored(s.graves[len(s.graves)-1].heap())
 	}
 }
 
-func (s *Storage) unlock() {
-	s.leaders, s.locked = s.leaders[1:], false
-	s.endSnapshot()
-	s.disarm()
-	s.passLock()
-}
-
-func (s *Storage) forgetLeader(c *Client) {
-	had := s.locked && s.leaders[0].client == c
-	first := 0
-	if s.locked {
-		first = 1
-	}
-	s.leaders = append(s.leaders[:first], slices.DeleteFunc(s.leaders[first:], func(l leader) bool { return l.client == c })...)
-	if had {
-		s.unlock()
-	}
-}
-
-func (s *Storage) failed(version uint64, err error) error {
-	s.Saves.Failed++
-	full := errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, unix.EFBIG)
-	if e, ok := errors.AsType[*core.Error](err); ok && e.Remedy != "" {
-		err = e.Cause
-	}
-	e := core.Errorf(wire.ErrCheckpoint, "server %d could not write checkpoint %d: %s", s.Rank, version, err)
-	if full {
-		return e.Fix("make room for one more checkpoint than are kept; checkpoint %d is still whole", s.State.Latest.Version)
-	}
-	return e.Fix("checkpoint %d is still whole", s.State.Latest.Version)
-}
-
-func (s *Storage) write(order wire.Order, reply Reply) {
-	snapshot := s.freeze(order.Checkpoint)
-	var o wire.Outcome
-	s.withDisk(func() (err error) {
-		if err = snapshot.Create(); err != nil {
-			return err
+func (s *Store) forgetGraves(below wire.Stamp) {
+	var kept []grave
+	for _, g := range s.graves {
+		if g.stamp >= below {
+			kept = append(kept, g)
+		} else {
+			s.chargeStored(-g.heap())
 		}
-		s.Host.Call(func() {
-			if !order.Final && s.snapshot == snapshot {
-				s.disarm()
+	}
+	s.graves = kept
+}
+
+// A saving is a checkpoint's pass over the store. All but write belongs to the first loop.
+type saving struct {
+	store *Store
+	hold  *Hold
+	base  *checkpoint.Shard // nil if the whole store is saved
+	since wire.Stamp        // what has a lower stamp is in that
+
+	log     checkpoint.LogPlace
+	carried []carried
+	marked  bool // the log has the record of its cut
+
+	// It saves the graves, and then the listing. These say how far it has come.
+	grave  int
+	serial uint64
+	next   int // a part, or a word of a table's pending rows
+	begun  bool
+	aside  []*Block // records of rows that commits have set aside
+	rows   []uint32
+	bundle bundle // that write has
+}
+
+// A carried is a transaction that has records before the cut, and may commit after it.
+type carried struct {
+	id      wire.TxID
+	stamp   wire.Stamp
+	segment uint64
+}
+
+// size is about that of a checkpoint of the whole store.
+func (s *Store) size() int64 { return s.payload + keyRecords*int64(len(s.entries)) }
+
+// nextCheckpoint reports whether that adds to the last, and has the log leave it room among so many free bytes. The whole store
+// is written anew when about half of the last one's files is out of date, or before additions would take the room for that.
+func (s *Store) nextCheckpoint(free int64) (adds bool) {
+	whole, dirty := s.size(), min(s.dirtyBytes, s.size())
+	free -= min(whole/8, leastLog) // The log starts another segment first.
+	needs, spare := whole, free
+	if s.log != nil {
+		spare += s.log.bytes
+	}
+	switch {
+	case s.base == nil:
+	case spare < whole+whole/8:
+		// The disk can never hold the store twice. It keeps the room to do so after half has been deleted.
+		adds, needs = true, dirty+2*whole/3
+	case free < whole+whole/32:
+		adds, needs = true, dirty
+	default:
+		adds = len(s.base.Files) < maxFiles && 10*(s.base.Size()+dirty) < 19*whole && spare-dirty > whole+whole/2
+	}
+	if s.log != nil {
+		// What is logged may add as much to the checkpoint, and the log takes its room a little ahead.
+		s.log.ceiling = (spare - needs) * 2 / 5
+	}
+	return adds
+}
+
+// beginSaving makes a hold that has just paused a checkpoint's.
+func (s *Store) beginSaving(h *Hold) {
+	v := &saving{store: s, hold: h}
+	if adds := s.nextCheckpoint(s.disk.Free()); adds {
+		v.base, v.since = s.base, s.saved
+	}
+	h.saving, s.saving, s.checkpointing = v, v, true
+}
+
+func (v *saving) committed(b *Batch) {
+	if v.log.Segment == 0 && b.segment != 0 {
+		v.carried = append(v.carried, carried{b.ID, b.Stamp, b.segment})
+	}
+}
+
+// settled follows when every commit that the checkpoint holds has been applied. The log before this point is then needed only for what is carried over.
+func (v *saving) settled() {
+	s := v.store
+	if s.log == nil {
+		v.marked = true
+		return
+	}
+	_ = s.log.Rotate() // On a full disk, the log is shortened by the next checkpoint.
+	v.log.Segment, v.marked = s.log.Segment(), s.logNote(recordCut, uint64(v.hold.Stamp))
+	s.log.cutBytes, s.log.cutWeight = s.log.bytes, s.log.weight
+	for b := range s.batches.All() {
+		if b.segment != 0 {
+			v.carried = append(v.carried, carried{b.ID, v.hold.Stamp, b.segment})
+		}
+	}
+	for _, c := range v.carried {
+		if c.stamp >= v.hold.Stamp {
+			v.log.Segment, v.log.Carried = min(v.log.Segment, c.segment), append(v.log.Carried, c.id)
+		}
+	}
+}
+
+func (v *saving) end() {
+	for _, b := range v.aside {
+		v.store.Release(b)
+	}
+	v.aside, v.store.saving = nil, nil
+}
+
+// needs reports whether an entry as it is now has yet to be saved.
+func (v *saving) needs(e *Entry) bool { return e.stamp >= v.since && e.serial >= v.serial }
+
+// freeze fixes which of a table's rows are saved. It comes before the first commit that the checkpoint does not hold.
+func (v *saving) freeze(e *Entry) {
+	t := e.table
+	if t.frozenAt == v.hold.Stamp {
+		return
+	}
+	if t.frozenAt <= v.store.saved {
+		t.unsaved = nil
+	}
+	for i, word := range t.unsaved {
+		*container.At((*[]uint64)(&t.changed), i) |= word
+	}
+	t.unsaved, t.pending, t.changed = t.changed, slices.Clone(t.changed), nil
+	if v.base == nil {
+		t.pending = append(slices.Repeat(rowSet{1<<64 - 1}, int(t.Rows()/64)), 1<<(t.Rows()%64)-1)
+	}
+	t.frozenAt, t.frozenKind, t.frozenSteps = v.hold.Stamp, t.Kind, t.Steps
+}
+
+// A bundle is the records that one turn has gathered. Each is a run of heads, and then a block that the bundle owns, or none.
+type bundle struct {
+	heads   []byte
+	records []bundled
+	bytes   int
+}
+
+type bundled struct {
+	end  int // in heads
+	body *Block
+}
+
+func (u *bundle) add(body *Block) {
+	u.records, u.bytes = append(u.records, bundled{len(u.heads), body}), u.bytes+len(body.bytes())+recordWeight
+}
+
+func (u *bundle) full() bool { return len(u.heads)+u.bytes >= bundleSize }
+
+func (u *bundle) release(s *Store) {
+	for _, r := range u.records {
+		s.Release(r.body)
+	}
+	*u = bundle{heads: u.heads[:0], records: u.records[:0]}
+}
+
+// gather fills a bundle, and reports whether that is the last.
+func (v *saving) gather(u *bundle) bool {
+	s := v.store
+	for ; v.base != nil && v.grave < len(s.graves) && !u.full(); v.grave++ {
+		if g := s.graves[v.grave]; g.stamp < v.hold.Stamp {
+			u.heads = appendText(append(u.heads, recordDeleted), g.key)
+			u.add(nil)
+		}
+	}
+	if u.full() {
+		return false
+	}
+	for _, b := range v.aside {
+		u.add(b)
+	}
+	v.aside = nil
+	for i, listed := range s.from(v.serial) {
+		e := v.hold.version(listed)
+		if u.full() || i == scanLength || e != nil && e.stamp >= v.since && !v.gatherEntry(u, e) {
+			return false
+		}
+		if e != nil && e != listed {
+			s.dropVersion(v.hold, e)
+		}
+		v.serial, v.next, v.begun = listed.serial+1, 0, false
+	}
+	return true
+}
+
+// gatherEntry reports whether it has come to the end of the entry.
+func (v *saving) gatherEntry(u *bundle, e *Entry) bool {
+	if e.table != nil {
+		return v.gatherRows(u, e)
+	}
+	if !v.begun {
+		v.begun, u.heads = true, appendText(appendSpec(appendText(append(u.heads, recordTensor), e.Key), e.Spec), e.kind.String())
+		u.add(nil)
+	}
+	for ; v.next < len(e.parts) && !u.full(); v.next++ {
+		p := &e.parts[v.next]
+		if p.data == nil || p.stamp < v.since {
+			continue
+		}
+		u.heads = appendNumbers(append(u.heads, recordValues), uint64(v.next), p.steps)
+		u.add(p.data.share())
+		if p.state != nil {
+			u.heads = appendNumbers(append(u.heads, recordState), uint64(v.next))
+			u.add(p.state.share())
+		}
+	}
+	return v.next == len(e.parts)
+}
+
+func (v *saving) gatherRows(u *bundle, e *Entry) bool {
+	t := e.table
+	v.freeze(e)
+	for !u.full() {
+		v.rows = t.pending.take(v.rows[:0], &v.next, max(wire.MaxPart/rowSize(t.Width, t.frozenKind), 1))
+		if len(v.rows) == 0 && v.begun {
+			t.pending = nil
+			return true
+		}
+		v.begun, u.heads = true, t.appendRows(t.appendHead(u.heads, e.Key, len(v.rows)), v.rows)
+		u.add(nil)
+	}
+	return false
+}
+
+// write is for a goroutine of its own. It reads the store a bundle at a time, through the first loop.
+func (v *saving) write(f *journal.File) (records int, err error) {
+	s, u := v.store, &v.bundle
+	for last := false; ; {
+		held := false
+		ran := s.host.Call(func() {
+			u.release(s)
+			if held = v.hold.state == holdReady; held && !last && err == nil {
+				last = v.gather(u)
 			}
 		})
-		o.Digest, o.Bytes, err = snapshot.Write(s.Host.Call)
-		return err
-	}, func(err error) {
-		s.endSnapshot()
-		if err != nil {
-			err = s.failed(order.Checkpoint.Version, err)
+		switch {
+		case !ran || !held:
+			return 0, errGivenUp
+		case err != nil || last && len(u.records) == 0:
+			return records, err
 		}
-		reply(o, err)
-	})
+		start := 0
+		for _, r := range u.records {
+			if err == nil {
+				err = f.Append(u.heads[start:r.end], r.body.bytes())
+			}
+			start = r.end
+		}
+		records += len(u.records)
+	}
 }
 
-// commit writes the manifest, if the order has digests. Without them nothing had changed, and the last checkpoint stands.
-func (s *Storage) commit(order wire.Order, reply Reply) {
-	seal, written := checkpoint.Seal{Origin: s.State.Origin, Checkpoint: order.Checkpoint, Snapshot: order.Snapshot}, len(order.Digests) > 0
-	// It is sealed before the disk says so. Otherwise writes would go on if the leader were lost now, and the seal would be false.
-	s.State.Sealed = order.Final
-	if !written {
-		s.taken = s.saved
+var errGivenUp = errors.New("it was given up")
+
+// savedAs takes the word that a checkpoint is whole.
+func (s *Store) savedAs(shard *checkpoint.Shard) {
+	s.base, s.saved = shard, shard.Stamp
+	s.dirtyBytes, s.cutBytes = s.dirtyBytes-s.cutBytes, 0
+	s.forgetGraves(shard.Stamp)
+	if l := s.log; l != nil {
+		l.bytes, l.weight, l.nextLook = l.bytes-l.cutBytes, l.weight-l.cutWeight, 0
 	}
-	s.withDisk(func() (err error) {
-		if written {
-			err = s.Disk.Commit(order.Checkpoint, order.Time, order.Digests)
-		}
-		if err == nil && order.Final {
-			if err := s.Disk.Seal(seal); err != nil {
-				s.Logger.Warn("clients will be told that this server went back, although it lost nothing", "cause", err)
-			}
-		}
-		return err
-	}, func(err error) {
-		if err != nil {
-			s.State.Sealed, err = false, s.failed(order.Checkpoint.Version, err)
-			s.disarm()
-		} else {
-			s.State.Latest, s.saved = order.Checkpoint, s.taken
-		}
-		if err == nil && written {
-			s.Saves.Written, s.Saves.Last = s.Saves.Written+1, time.Now()
-		}
-		s.Host.Changed()
-		reply(wire.Outcome{}, err)
-	})
 }

@@ -2,226 +2,345 @@ package storage
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
-	"fmt"
 	"slices"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/container"
-	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
+	"github.com/pinion-ps/pinion/kv/internal/optimize"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
-	"github.com/pinion-ps/pinion/mempool"
 )
 
 var le = binary.LittleEndian
 
-// A Store is one server's share of every key.
+// scanLength is how many keys are looked at in one turn of the loop.
+const scanLength = 8 << 10
+
+// A Store is one server's share of every key, and the transactions on them.
 type Store struct {
-	pool          *mempool.Pool
+	Commits *commit.Participant
+
+	// OnRoom is called soon after memory has come free, if WantsRoom is set.
+	OnRoom    func()
+	WantsRoom bool
+
+	host          Host
+	life          context.Context // ends when it is freed
+	end           context.CancelFunc
+	patience      time.Duration // of a write for the memory of a client's snapshot
 	rank, servers int
+	loading       bool // it is not the first loop's yet, and nothing is refused for the budget's sake
+	freedAll      bool
+	witnessed     bool  // a new key needs its witness
+	sealed        error // why it takes no write
 
 	entries map[string]*Entry
-	changes uint64 // counts the writes
+	listing []*Entry // in order of arrival, so that it can be read a page at a time while keys come and go
+	deleted int      // of those
+	serials uint64
 
-	tensors listing // whose home is here
-	tables  listing
+	holds   []*Hold
+	breakAt time.Time              // when the clients' snapshots give way to the writes that wait for memory, or zero
+	blocked container.Queue[Batch] // they have committed, and wait to go on applying
+	waking  bool
+	onWake  func()
+	checker
+	applier
+
+	memory
+	changes
+	losses
+	log    *commitLog // or nil
+	wanted *placement // while another number of servers' files are read
 }
 
-func (s *Store) free() {
-	if s != nil {
-		for _, e := range s.entries {
-			e.free()
-		}
-	}
-}
-
-// An Entry is this server's share of one key: parts of a tensor, or rows of a table.
+// An Entry is this server's share of one key: parts of a tensor, or rows of a table. A witness has one with no part.
 type Entry struct {
 	wire.Entry
-	dense
-	Table *rows.Table
+	size  int64
+	parts []part
+	table *table
 
-	exists bool   // something has been stored, or the key was declared
-	serial uint64 // its place in a listing, or 0
-	saving bool   // a snapshot reads it, and frees it if it is deleted meanwhile
-	erased bool
+	kind    optimize.Kind // whose state it has
+	planned optimize.Kind // within a check: whose it will have
+	lost    bool          // a part or a row that it lacks was held by a server that has gone
+	deleted bool
 
-	waiting container.Queue[Lock]
-	readers int
-	writing bool
+	contended uint8 // for so many more adds; see [Store.guess]
+
+	serial      uint64
+	born, stamp wire.Stamp       // of the commits that made it, and that last changed it
+	logged      journal.Position // of the second
 }
 
-func (e *Entry) free() {
-	e.dense.free()
-	if e.Table != nil {
-		e.Table.Free()
+type part struct {
+	data *Block // nil until it has been written
+
+	// state is the optimiser's arrays, end to end. For a 16-bit key that has been added to, it is the values in float32, so that many pushes are rounded once.
+	state *Block
+	steps uint64
+
+	stamp   wire.Stamp
+	planned partPlan
+}
+
+func newStore(cfg *Config, rank, servers int) *Store {
+	s := &Store{host: cfg.Host, rank: rank, servers: servers, loading: true, entries: map[string]*Entry{}, witnessed: cfg.Disk == nil && servers > 1}
+	s.memory, s.changes = memory{pool: cfg.Pool, limit: cfg.Pool.Limit()}, changes{disk: cfg.Disk, saved: 1, lastCut: 1}
+	s.life, s.end = context.WithCancel(cfg.Life)
+	s.patience = cfg.PeerTimeout / 2
+	// A client redials for one peer timeout, and may take as long again to notice that it has to.
+	s.Commits = commit.NewParticipant(commitHost{s}, rank, servers, 2*cfg.PeerTimeout)
+	s.onWake, s.runJob = s.woken, s.run
+	return s
+}
+
+func narrow(t dtype.Type) bool { return t == dtype.Float16 || t == dtype.BFloat16 }
+
+func (e *Entry) layout(servers int) wire.Layout { return wire.NewLayout(e.Key, e.size, servers) }
+
+func (e *Entry) heap() int64 {
+	return entryHeap + 2*int64(len(e.Key)+8*len(e.Shape)) + partHeap*int64(len(e.parts))
+}
+
+func partCount(l wire.Layout, rank int) int64 { return (l.Share(rank) + l.Part - 1) / l.Part }
+
+// newTensor returns an entry that is not in the store yet.
+func (s *Store) newTensor(key string, spec wire.Spec, size int64) *Entry {
+	e := &Entry{Entry: wire.Entry{Key: key, Spec: spec.Clone()}, size: size}
+	e.parts = make([]part, partCount(e.layout(s.servers), s.rank))
+	return e
+}
+
+func (s *Store) insert(e *Entry, stamp wire.Stamp) {
+	s.serials++
+	e.serial, e.born, e.stamp = s.serials, stamp, stamp
+	s.entries[e.Key], s.listing = e, append(s.listing, e)
+	s.chargeStored(e.heap())
+	s.countShare(e, 1)
+}
+
+func (s *Store) remove(e *Entry) {
+	delete(s.entries, e.Key)
+	s.chargeStored(-e.heap())
+	s.countShare(e, -1)
+	for i := range e.parts {
+		s.put(&e.parts[i].data, nil)
+		s.put(&e.parts[i].state, nil)
+	}
+	s.dropTable(e.table)
+	e.parts, e.table, e.deleted = nil, nil, true
+	s.deleted++
+	if 2*s.deleted > len(s.listing) {
+		s.sweepListing()
 	}
 }
 
-// A listing has entries in order of arrival, so that it can be read a page at a time while keys come and go.
-type listing struct {
-	entries []*Entry
-	erased  int
-	serials uint64
-}
-
-func (l *listing) remove() {
-	l.erased++
-	if 2*l.erased > len(l.entries) {
-		l.entries, l.erased = slices.DeleteFunc(l.entries, func(e *Entry) bool { return e.erased }), 0
-	}
-}
-
-// page gives the next cursor and then entries, or nothing at the end.
-func (l *listing) page(cursor uint64, describe func(*Entry, []byte) []byte) []byte {
-	i, _ := slices.BinarySearchFunc(l.entries, cursor, func(e *Entry, serial uint64) int { return cmp.Compare(e.serial, serial) })
-	if i == len(l.entries) {
-		return nil
-	}
-	page := make([]byte, 8)
-	for ; i < len(l.entries) && len(page) < wire.PageSize; i++ {
-		if e := l.entries[i]; !e.erased {
-			page = describe(e, page)
-		}
-	}
-	le.PutUint64(page, l.entries[i-1].serial+1)
-	return page
-}
-
-// Tensors returns a page of the tensors whose home is this server; see [wire.List].
-func (s *Store) Tensors(cursor uint64) []byte { return s.tensors.page(cursor, (*Entry).Append) }
-
-// Tables returns a page of the tables; see [wire.Tables].
-func (s *Store) Tables(cursor uint64) []byte {
-	return s.tables.page(cursor, func(e *Entry, b []byte) []byte {
-		return append(append(b, wire.JSON(wire.TableEntry{Key: []byte(e.Key), Width: e.Table.Width, Init: e.Table.Init, Rows: e.Table.Rows()})...), '\n')
+// sweepListing keeps a deleted key that a snapshot still has.
+func (s *Store) sweepListing() {
+	s.deleted, s.listing = 0, slices.DeleteFunc(s.listing, func(e *Entry) bool {
+		return e.deleted && !slices.ContainsFunc(s.holds, func(h *Hold) bool { return h.version(e) != nil })
 	})
 }
 
-func (s *Store) listingOf(e *Entry) *listing {
-	if e.Table != nil {
-		return &s.tables
-	}
-	return &s.tensors
+// from returns the listing from a serial number on.
+func (s *Store) from(serial uint64) []*Entry {
+	i, _ := slices.BinarySearchFunc(s.listing, serial, func(e *Entry, serial uint64) int { return cmp.Compare(e.serial, serial) })
+	return s.listing[i:]
 }
 
-// list makes a key known to Stat and to the listings.
-func (s *Store) list(e *Entry) {
-	if l := s.listingOf(e); !e.exists && (e.Table != nil || e.layout.Home == s.rank) {
-		l.serials++
-		e.serial, l.entries = l.serials, append(l.entries, e)
+// Deadline is when Tick is next due, or the zero time.
+func (s *Store) Deadline() time.Time {
+	due := slices.DeleteFunc([]time.Time{s.Commits.Deadline(), s.tidyAt, s.breakAt}, time.Time.IsZero)
+	if len(due) == 0 {
+		return time.Time{}
 	}
-	e.exists = true
+	return slices.MinFunc(due, time.Time.Compare)
 }
 
-// Find returns the entry for a request's tensor or table, and makes it if create is set.
-func (s *Store) Find(r *wire.Request, layout wire.Layout, create bool) (e *Entry, err error) {
-	switch e = s.entries[string(r.Key)]; {
-	case e != nil:
-		return e, e.check(r)
-	case !create && layout.Home == s.rank:
-		return nil, wire.UnknownKey(r.Key)
-	case !create:
-		return nil, incomplete(r.Key)
-	case len(s.entries) >= wire.MaxKeys:
-		return nil, core.Errorf(core.ErrLimit, "server %d has no room for key %s: it holds %d keys, which is the limit",
-			s.rank, wire.Quote(r.Key), wire.MaxKeys).Fix("delete some, or run more servers")
+// Tick does what has become due.
+func (s *Store) Tick(now time.Time) {
+	s.Commits.Tick(now)
+	if !s.tidyAt.IsZero() && !now.Before(s.tidyAt) {
+		s.tidy()
 	}
-	e = &Entry{Entry: wire.Entry{Key: string(r.Key)}}
-	if r.Op.Rows() {
-		e.Table, err = rows.New(s.pool, int(r.Shape[1]), r.Init)
-	} else if e.data, err = s.pool.Alloc(int(layout.Share(s.rank))); err == nil {
-		e.Spec, e.layout = r.Clone(), layout
-		e.parts = slices.Repeat([]byte{partEmpty}, int((int64(e.data.Len())+layout.Part-1)/layout.Part))
+	if !s.breakAt.IsZero() && !now.Before(s.breakAt) {
+		s.breakAt = time.Time{}
+		s.breakHolds()
 	}
-	if err != nil {
-		return nil, fmt.Errorf("server %d has no room for key %s: %w", s.rank, wire.Quote(e.Key), err)
+}
+
+// free gives all memory back, and leaves the log as it is.
+func (s *Store) free() {
+	if s == nil || s.freedAll {
+		return
 	}
-	s.entries[e.Key] = e
-	return e, nil
+	s.freedAll, s.loading = true, true
+	s.end()
+	for len(s.holds) > 0 {
+		s.endHold(s.holds[0])
+	}
+	for b := range s.batches.All() {
+		b.free()
+	}
+	for _, e := range s.entries {
+		s.remove(e)
+	}
+	if s.log != nil {
+		s.releaseLogged(s.log.appended)
+	}
+	s.heap = 0
+	s.account()
+}
+
+// page gives the next cursor and then entries, or nothing at the end. With a hold, they are its versions.
+func (s *Store) page(cursor uint64, h *Hold, describe func(*Entry, []byte) []byte) []byte {
+	rest := s.from(cursor)
+	if len(rest) == 0 {
+		return nil
+	}
+	page := make([]byte, 8)
+	for i := 0; i < min(len(rest), scanLength) && len(page) < wire.PageSize; i++ {
+		if e := h.version(rest[i]); e != nil {
+			page = describe(e, page)
+		}
+		le.PutUint64(page, rest[i].serial+1)
+	}
+	return page
+}
+
+// Tensors returns a page of the tensors whose home is this server, or with all of every one that it knows; see [wire.List].
+func (s *Store) Tensors(cursor uint64, h *Hold, all bool) []byte {
+	return s.page(cursor, h, func(e *Entry, b []byte) []byte {
+		if e.table != nil || !all && wire.Home(e.Key, s.servers) != s.rank {
+			return b
+		}
+		return e.Append(b)
+	})
+}
+
+// Tables returns a page of the tables; see [wire.Tables].
+func (s *Store) Tables(cursor uint64) []byte {
+	return s.page(cursor, nil, func(e *Entry, b []byte) []byte {
+		if e.table == nil {
+			return b
+		}
+		return append(append(b, wire.JSON(wire.TableEntry{Key: []byte(e.Key), Width: e.table.Width, Init: e.table.Init, Rows: e.table.Rows()})...), '\n')
+	})
+}
+
+// Key returns a key as a string, with no allocation if it is stored.
+func (s *Store) Key(key []byte) string {
+	if e := s.entries[string(key)]; e != nil {
+		return e.Key
+	}
+	return string(key)
+}
+
+// Stat returns a tensor's encoded [wire.Entry], or nil.
+func (s *Store) Stat(key string, h *Hold) ([]byte, error) {
+	switch e := s.find(key, h); {
+	case e == nil && s.mayBeLost(key):
+		return nil, s.errLost(key, false)
+	case e == nil || e.table != nil:
+		return nil, nil
+	default:
+		return e.Append(nil), nil
+	}
 }
 
 // check compares a request's tensor or table with the stored one.
 func (e *Entry) check(r *wire.Request) error {
-	switch t := e.Table; {
+	switch t := e.table; {
 	case t == nil && r.Op.Rows():
-		return wire.NotTable(r.Key, e.Spec)
+		return wire.NotTable(e.Key, e.Spec)
 	case t == nil && !e.Equal(r.Spec):
-		return wire.StoredMismatch(r.Key, e.Spec, r.Spec)
+		return wire.StoredMismatch(e.Key, e.Spec, r.Spec)
 	case t != nil && !r.Op.Rows():
-		return wire.NotTensor(r.Key)
+		return wire.NotTensor(e.Key)
 	case t != nil && (int64(t.Width) != r.Shape[1] || t.Init != r.Init):
 		return core.Errorf(wire.ErrMismatch, "table %s has rows of %d from %v, but this call gives %d from %v",
-			wire.Quote(r.Key), t.Width, t.Init, r.Shape[1], r.Init).Fix("describe the table the same way everywhere, or use another key")
+			wire.Quote(e.Key), t.Width, t.Init, r.Shape[1], r.Init).Fix("describe the table the same way everywhere, or use another key")
 	}
 	return nil
 }
 
-func incomplete[K string | []byte](key K) error {
-	return core.Errorf(wire.ErrIncomplete, "key %s is incomplete: its first push is still going on or was cut short, or it has been deleted", wire.Quote(key)).
-		Fix("wait for that push, or push it again with --set")
-}
-
-// Stat returns a stored tensor's encoded [wire.Entry], or nil.
-func (s *Store) Stat(key []byte) []byte {
-	if e := s.entries[string(key)]; e != nil && e.exists && e.Table == nil {
-		return e.Append(nil)
+// missing is the error for reading or stepping a part that has no value. e is nil for a key that this server does not know.
+func (s *Store) missing(key string, e *Entry) error {
+	switch {
+	case e == nil && s.mayBeLost(key), e != nil && e.lost:
+		return s.errLost(key, e != nil)
+	case e == nil && wire.Home(key, s.servers) == s.rank:
+		return wire.UnknownKey(key)
 	}
-	return nil
+	return core.Errorf(wire.ErrIncomplete, "key %s is incomplete: only some of its ranges have been pushed", wire.Quote(key)).Fix("push the rest")
 }
 
-// Declare makes a tensor's key, or checks it against the stored one.
-func (s *Store) Declare(r *wire.Request) error {
-	e, err := s.Find(r, wire.NewLayout(r.Key, r.Size, s.servers), true)
-	if err == nil {
-		s.list(e)
+// span gives the indexes of this server's parts within a request's range.
+func (s *Store) span(r *wire.Request, l wire.Layout) (first, end int) {
+	start, last := l.First(s.rank, r.Offset), r.Offset+r.Length
+	if start >= last {
+		return 0, 0
 	}
-	return err
+	first = int(l.Index(start))
+	return first, first + int((last-start+l.Stride()-1)/l.Stride())
 }
 
-// Delete lets the holders of the key's locks, and those that wait for one, finish. Later requests find no key.
-func (s *Store) Delete(key []byte) {
-	e := s.entries[string(key)]
+// partSize is the length of this server's ith part.
+func (s *Store) partSize(l wire.Layout, i int) int {
+	return int(min(l.Part, l.Size-l.First(s.rank, 0)-int64(i)*l.Stride()))
+}
+
+// Pin appends this server's parts of a pull's range to blocks, as they are now or in a snapshot. The caller releases
+// each, and sends nothing until the log is synced up to logged, even if there is an error.
+func (s *Store) Pin(blocks []*Block, key string, r *wire.Request, l wire.Layout, h *Hold) (_ []*Block, logged journal.Position, err error) {
+	e := s.find(key, h)
+	first, end := s.span(r, l)
 	if e == nil {
-		return
+		return blocks, s.lastDelete, s.missing(key, nil)
 	}
-	delete(s.entries, e.Key)
-	s.changes++
-	e.erased = true
-	if e.serial != 0 {
-		s.listingOf(e).remove()
+	if err = e.check(r); err != nil {
+		return blocks, e.logged, err
 	}
-	e.reap()
-}
-
-// reap frees an entry that has been deleted, once nothing uses it.
-func (e *Entry) reap() {
-	if e.erased && !e.saving && e.idle() {
-		e.free()
-		e.dense, e.Table = dense{}, nil
+	for i := first; i < end; i++ {
+		if e.parts[i].data == nil {
+			return blocks, e.logged, s.missing(key, e)
+		}
+		blocks = append(blocks, e.parts[i].data.share())
 	}
+	return blocks, e.logged, nil
 }
 
 // Describe adds the store's figures to a report, with up to most of the largest keys.
 // A tensor's whole size is given on its home server, and a table's share on each server.
 func (s *Store) Describe(r *wire.ServerReport, most int) {
 	const keyLength = 256
+	if s.log != nil {
+		r.LogBytes = s.log.bytes
+	}
 	for _, e := range s.entries {
-		size := e.layout.Size
-		r.Bytes += int64(e.data.Len())
-		if t := e.Table; t != nil {
+		size, home := e.size, wire.Home(e.Key, s.servers) == s.rank
+		for i := range e.parts {
+			r.Bytes += int64(len(e.parts[i].data.bytes()))
+		}
+		if t := e.table; t != nil {
 			size = t.Rows() * 4 * int64(t.Width)
 			r.Rows, r.Bytes = r.Rows+t.Rows(), r.Bytes+size
 		}
-		if e.serial == 0 {
-			continue
+		if e.lost && (e.table != nil || slices.ContainsFunc(e.parts, func(p part) bool { return p.data == nil })) {
+			r.Lost++
 		}
-		if e.Table == nil || s.rank == 0 {
+		if home {
 			r.Keys++
 		}
-		if len(r.Largest) < most || size > r.Largest[most-1].Bytes {
+		if (home || e.table != nil) && (len(r.Largest) < most || size > r.Largest[most-1].Bytes) {
 			i, _ := slices.BinarySearchFunc(r.Largest, size, func(k wire.KeySize, size int64) int { return cmp.Compare(size, k.Bytes) })
-			r.Largest = slices.Insert(r.Largest, i, wire.KeySize{Key: []byte(e.Key[:min(len(e.Key), keyLength)]), Bytes: size, Table: e.Table != nil})
+			r.Largest = slices.Insert(r.Largest, i, wire.KeySize{Key: []byte(e.Key[:min(len(e.Key), keyLength)]), Bytes: size, Table: e.table != nil})
 			r.Largest = r.Largest[:min(len(r.Largest), most)]
 		}
 	}

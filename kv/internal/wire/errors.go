@@ -17,8 +17,25 @@ var (
 	ErrJoinTimeout = errors.New("the job did not come together in time")
 	ErrCheckpoint  = errors.New("a checkpoint could not be written or read")
 	ErrRegrouping  = errors.New("the workers are regrouping")
-	ErrPartial     = errors.New("the push was cut short: each of its parts was applied whole or not at all")
+	ErrPartial     = errors.New("the outcome is unknown: the write was applied wholly, or not at all")
+	ErrAgain       = errors.New("another attempt may succeed")
+	ErrLost        = errors.New("the key was lost with its server")
 )
+
+// These are a server's answers in a transaction, on which the client acts. No user sees them.
+var (
+	// ErrLocked answers a Lock that may not wait.
+	ErrLocked = errors.New("another transaction has one of the keys")
+
+	// ErrNeedsWitness answers a push that would make a key of which no other server knows.
+	ErrNeedsWitness = errors.New("a new key needs its witness")
+)
+
+// Again makes an error match ErrAgain, and keeps its text.
+func Again(err error) error { return &core.Error{Kind: ErrAgain, Cause: err} }
+
+// ErrUnwritten is an ErrCheckpoint for which a server's disk is to blame.
+var ErrUnwritten = fmt.Errorf("%w: the disk has refused it", ErrCheckpoint)
 
 // ErrClosed is the error of calls on a service that has been closed.
 var ErrClosed = core.Errorf(core.ErrClosed, "the service is closed")
@@ -29,9 +46,12 @@ type Code uint8
 // kinds gives the meaning of each code.
 var kinds = []error{
 	1: core.ErrRefused, ErrMismatch, ErrUnknownKey, ErrIncomplete, ErrAbandoned, ErrJoinTimeout,
-	core.ErrPoolLimit, core.ErrPeerLost, core.ErrPeerLeft, core.ErrInvalid, core.ErrLimit, core.ErrGPU, ErrCheckpoint, ErrRegrouping,
-	core.ErrVersion,
+	core.ErrPoolLimit, core.ErrPeerLost, core.ErrPeerLeft, core.ErrInvalid, core.ErrLimit, core.ErrGPU, ErrUnwritten, ErrCheckpoint, ErrRegrouping,
+	core.ErrVersion, ErrLost, ErrLocked, ErrNeedsWitness,
 }
+
+// again is the bit of a code that stands for ErrAgain.
+const again Code = 0x80
 
 // maxErrorText limits the text of a failure.
 const maxErrorText = 8 << 10
@@ -52,14 +72,20 @@ func Fail(err error) *Failure {
 			break
 		}
 	}
+	if errors.Is(err, ErrAgain) {
+		f.Code |= again
+	}
 	return f
 }
 
 // Err decodes a failure.
 func (f *Failure) Err() error {
 	kind := core.ErrRefused
-	if f.Code > 0 && int(f.Code) < len(kinds) {
-		kind = kinds[f.Code]
+	if code := f.Code &^ again; code > 0 && int(code) < len(kinds) {
+		kind = kinds[code]
+	}
+	if f.Code&again != 0 {
+		kind = errors.Join(kind, ErrAgain)
 	}
 	cause, remedy, _ := strings.Cut(f.Text, "\n")
 	return &core.Error{Kind: kind, Cause: errors.New(cause), Remedy: remedy}

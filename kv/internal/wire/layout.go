@@ -73,6 +73,10 @@ func (l Layout) Owner(offset int64) int {
 	return int((int64(l.Home) + offset/l.Part) % int64(l.Servers))
 }
 
+// Witness is the server that knows of a key beside its home. In a job without data
+// folders, it can thus tell a server that replaces the home what has been lost.
+func (l Layout) Witness() int { return (l.Home + 1) % l.Servers }
+
 // Share is how many bytes a server holds.
 func (l Layout) Share(server int) int64 {
 	rest := max(l.Size-l.First(server, 0), 0)

@@ -94,6 +94,7 @@ type ServerState struct {
 	Addr     string `json:"addr,omitempty"`
 	Responds bool   `json:"responds,omitempty"`
 	Durable  bool   `json:"durable,omitempty"`
+	Logs     bool   `json:"logs,omitempty"` // it is durable, and syncs each commit to a log
 	Used     bool   `json:"used,omitempty"` // a client has connected
 
 	// Claimed says that it has locked its rank's files, and that the fields below are true of them.
@@ -104,6 +105,21 @@ type ServerState struct {
 
 	// Sealed says that it has changed nothing since Latest, whose other shards are sealed too.
 	Sealed bool `json:"sealed,omitempty"`
+
+	// Log is one in its folder that goes on from Latest, and has records.
+	Log LogID `json:"log,omitzero"`
+
+	// Unsettled says that it takes no clients: it needs the other servers to complete its assignment, or it is stopping.
+	Unsettled bool `json:"unsettled,omitempty"`
+
+	// Blind is that of its last Assignment.
+	Blind bool `json:"blind,omitempty"`
+}
+
+// A LogID names the logs that so many servers have written together.
+type LogID struct {
+	Origin  Origin `json:"origin"`
+	Servers int    `json:"servers"`
 }
 
 // A Size is a job's, with the counts of one group. A count of 0 is left to the launchers.
@@ -205,6 +221,14 @@ type Assignment struct {
 
 	// Lossless lets those that hold the store keep it. Otherwise all load the checkpoint.
 	Lossless bool `json:"lossless,omitempty"`
+
+	// Log, if set, is replayed on top of the checkpoint.
+	Log LogID `json:"log,omitzero"`
+
+	// Replaces says that a server which holds no store stands in for one that had no data folder.
+	// Blind says that the other servers cannot name all the keys that such a server held.
+	Replaces bool `json:"replaces,omitempty"`
+	Blind    bool `json:"blind,omitempty"`
 }
 
 // Keeps reports whether a server keeps the store that it holds. That need not be sealed any more: the server may have
@@ -312,7 +336,7 @@ const maxName = 300
 // ParseMemberState decodes and checks a message to the scheduler.
 func ParseMemberState(text []byte) (s MemberState, err error) {
 	valid := json.Unmarshal(text, &s) == nil && s.ID != "" &&
-		max(len(s.ID), len(s.Host), len(s.Server.Addr), len(s.Server.Latest.ID), len(s.Origin.ID)) <= maxName &&
+		max(len(s.ID), len(s.Host), len(s.Server.Addr), len(s.Server.Latest.ID), len(s.Origin.ID), len(s.Server.Log.Origin.ID)) <= maxName &&
 		len(s.Generation.Ranks) <= MaxWorkers/8 && (s.Size == nil || s.Size.Valid() && (s.Rank != nil || s.Role == Client))
 	for _, a := range s.Barriers {
 		valid = valid && max(len(a.Values[0]), len(a.Values[1])) <= MaxBarrierValue
@@ -327,6 +351,7 @@ func ParseUpdate(text []byte) (u Update, err error) {
 		valid = valid && p.Size.Valid() && p.Size.Servers >= 1 && p.Rank >= 0 && p.Rank < MaxWorkers
 	}
 	valid = valid && (u.Servers == nil || len(u.Servers.List) >= 1 && len(u.Servers.List) <= MaxServers) &&
+		(u.Assignment == nil || u.Assignment.Log.Servers >= 0 && u.Assignment.Log.Servers <= MaxServers) &&
 		(u.Departure == nil || u.Departure.Why != nil) && (u.Barrier == nil || u.Barrier.Scope <= Scopes)
 	return u, checkMessage(text, u.Version, valid)
 }

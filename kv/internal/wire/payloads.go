@@ -14,11 +14,10 @@ import (
 // Opened answers Open.
 type Opened struct {
 	// Session differs from the client's last one unless the server still knows which of its writes it has applied.
-	Session string `json:"session"`
+	Session uint64 `json:"session"`
 
-	Origin   Origin `json:"origin"`
-	Durable  bool   `json:"durable,omitempty"`
-	Snapshot Epoch  `json:"snapshot,omitempty"` // the last that clients were asked to mark
+	Origin  Origin `json:"origin"`
+	Durable bool   `json:"durable,omitempty"`
 }
 
 // A Membership puts a worker in a generation of Size workers, among which it is at Index in rank order.
@@ -46,42 +45,53 @@ type TableEntry struct {
 	Rows  int64     `json:"rows"`
 }
 
-// An Order is a step of a checkpoint; package checkpoint gives their sequence.
+// An Order is a step of a snapshot or a checkpoint, or a question from one server to another.
 type Order struct {
-	Step       Step         `json:"step"`
-	Snapshot   Epoch        `json:"snapshot,omitempty"`
+	Step Step `json:"step"`
+
+	// Hold names a snapshot among those of one connection. Patience is how long a pause may last.
+	Hold     uint64        `json:"hold,omitempty"`
+	Patience time.Duration `json:"patience,omitempty"`
+	Stamp    Stamp         `json:"stamp,omitempty"`
+
 	Checkpoint CheckpointID `json:"checkpoint,omitzero"`
 	Time       time.Time    `json:"time,omitzero"`
 	Final      bool         `json:"final,omitempty"`
 	Digests    [][]byte     `json:"digests,omitempty"`
+
+	Tx TxID `json:"tx,omitzero"`
 }
 
 // A Step is what an Order asks for.
 type Step string
 
-// The steps.
+// The steps. Package checkpoint gives the sequence of the first two groups, and package commit explains the third.
 const (
+	StepPause Step = "pause"
+	StepCut   Step = "cut"
+
 	StepTake   Step = "take" // from a client: lead a checkpoint
 	StepLock   Step = "lock"
-	StepArm    Step = "arm"
-	StepMark   Step = "mark"
-	StepClose  Step = "close"
 	StepWrite  Step = "write"
 	StepDrop   Step = "drop"
 	StepCommit Step = "commit"
 	StepEnd    Step = "end"
+
+	StepInquire Step = "inquire" // did this server commit Tx? If not, it never will by the client's word.
+	StepDoubts  Step = "doubts"  // which clients have a transaction here that may yet need an inquiry?
 )
 
 // An Outcome answers an Order.
 type Outcome struct {
 	Origin     Origin       `json:"origin,omitzero"`
-	Snapshot   Epoch        `json:"snapshot,omitempty"`
+	Stamp      Stamp        `json:"stamp,omitempty"`
 	Checkpoint CheckpointID `json:"checkpoint,omitzero"`
 	Changed    bool         `json:"changed,omitempty"`
 	Sealed     bool         `json:"sealed,omitempty"`
-	Busy       string       `json:"busy,omitempty"` // why the snapshot could not be taken now
+	Late       bool         `json:"late,omitempty"` // the pause had ended before the cut came
 	Digest     []byte       `json:"digest,omitempty"`
 	Bytes      int64        `json:"bytes,omitempty"`
+	Clients    []uint64     `json:"clients,omitempty"`
 }
 
 // MaxListed is how many of the largest keys and the slowest ranks a report names.
@@ -99,6 +109,8 @@ type ServerReport struct {
 	Paused     string             `json:"paused,omitempty"` // why it takes no write
 	Durable    bool               `json:"durable,omitempty"`
 	Checkpoint uint64             `json:"checkpoint,omitempty"`
+	LogBytes   int64              `json:"log_bytes,omitempty"` // since the last checkpoint
+	Lost       int                `json:"lost,omitempty"`      // keys of which it lacks what its predecessor held
 	Saves      Saves              `json:"saves,omitzero"`
 	Pool       mempool.Stats      `json:"pool"`
 	Transport  fabric.Stats       `json:"transport"`

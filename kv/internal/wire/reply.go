@@ -16,9 +16,6 @@ const (
 // PageSize is where a page of a listing ends. It leaves room in a message for the entry that crosses it.
 const PageSize = fabric.MaxMessage - 2*MaxKeyLength
 
-// MarkID is the ID of a reply that answers no request. Its payload is a snapshot for the client to mark.
-const MarkID = 1<<32 - 1
-
 // AppendReply encodes the header of a reply. With a code, the payload is the failure's text.
 func AppendReply(b []byte, id uint32, code Code) []byte {
 	return append(le.AppendUint32(b, id), byte(code))

@@ -21,12 +21,18 @@ const (
 	MaxWorkers   = 8192
 	MaxServers   = 512
 
+	// MaxIDs limits the unanswered requests of a connection. Each tensor in flight may have a Lock or a Commit beside it.
+	MaxIDs = 2 * MaxRequests
+
 	MaxTensorSize      = 1 << 44
 	MaxExchangeTensors = 1024
 
 	// MaxRows limits the ids of one request, and MaxWidth the elements of a row.
 	MaxRows  = 4096
 	MaxWidth = MaxPart / 4
+
+	// RoundKeys is how many keys of rounds a process keeps at hand between steps. Beyond it, the least recent are forgotten.
+	RoundKeys = 16 << 10
 
 	// MaxInline limits a tensor that travels inside a message. It has one part.
 	MaxInline = 32 << 10
@@ -51,28 +57,33 @@ func (s Spec) String() string { return s.DType.Describe(s.Shape) }
 // An Op is what a request asks of a server.
 type Op uint8
 
-// A server answers each request once, except Cancel, Enter and Mark. A request's source is
-// its payload or its first grant. Its destination is the reply's payload or its last grant.
+// A server answers each request once, except Enter, Cancel, Forget, Unlock, Abort and Release. A request's
+// source is its payload or its first grant. Its destination is the reply's payload or its last grant.
 const (
-	Push       Op = iota + 1 // has a source
-	Pull                     // has a destination
-	PushRows                 // as Push, with the ids as the payload
-	PullRows                 // as Pull, with the ids as the payload
-	Round                    // has both
-	Send                     // a tensor that an exchange sends, as for Push
-	Receive                  // a tensor that an exchange waits for, as for Pull; these follow those sent
-	Stat                     // the reply is the key's Entry, or empty
-	Declare                  // creates the key on its home server, or checks it against the one there
-	Delete                   // forgets a tensor or a table
-	List                     // the reply is the next cursor, and the entries from the cursor Seq on
-	Tables                   // as List, with a TableEntry in JSON on each line
-	Missing                  // the reply has a byte for each worker, which is 1 if round Seq of the key waits for it
-	Open                     // starts or resumes the client's session; the reply is Opened
-	Enter                    // the payload is a Membership
-	Cancel                   // gives up the request with this ID; the payload is a code and a text
-	Mark                     // the writes that follow come after the snapshot Seq; with FlagGivenUp, not yet
-	Report                   // the reply is a ServerReport
-	Checkpoint               // the payload is an Order, and the reply an Outcome
+	Push     Op = iota + 1 // has a source
+	Pull                   // has a destination
+	PushRows               // as Push, with the ids as the payload
+	PullRows               // as Pull, with the ids as the payload
+	Round                  // has both
+	Send                   // a tensor that an exchange sends, as for Push
+	Receive                // a tensor that an exchange waits for, as for Pull; these follow those sent
+	Delete                 // forgets tensors and tables; the payload has their keys, see [AppendKey]
+	Lock                   // locks a transaction's keys and checks it; the reply is a Stamp
+	Unlock                 // lets them go, and keeps the transaction
+	Commit                 // applies a transaction under the Stamp, or asks what became of it
+	Abort                  // drops a transaction
+	Release                // ends the snapshot Stamp
+	Stat                   // the reply is the key's Entry, or empty
+	List                   // the reply is the next cursor, and the entries from the cursor Seq on
+	Tables                 // as List, with a TableEntry in JSON on each line
+	Missing                // the reply has a byte for each worker, which is 1 if round Seq of the key waits for it
+	Forget                 // leaves the worker's count of the key's rounds, Seq, with the key's home server
+	Recall                 // the reply is that count, or 0
+	Open                   // starts or resumes the session of the client Seq; the reply is Opened
+	Enter                  // the payload is a Membership
+	Cancel                 // gives up the request with this ID; the payload is a code and a text
+	Report                 // the reply is a ServerReport
+	Command                // the payload is an Order, and the reply an Outcome
 
 	// Ops is above every Op.
 	Ops
@@ -82,7 +93,10 @@ const (
 func (op Op) Moves() bool { return op <= Receive }
 
 // Writes is true if the request may change the store.
-func (op Op) Writes() bool { return op.Pushes() || op == Declare || op == Delete }
+func (op Op) Writes() bool { return op.Pushes() || op == Delete }
+
+// Transactional is true if the request belongs to a transaction.
+func (op Op) Transactional() bool { return op <= PushRows || op >= Delete && op <= Abort }
 
 // Pushes is true for a push to a tensor or to a table.
 func (op Op) Pushes() bool { return op == Push || op == PushRows }
@@ -100,20 +114,27 @@ func (op Op) Gives() bool { return op.Pushes() || op == Round || op == Send }
 func (op Op) Takes() bool { return op == Pull || op == PullRows || op == Round || op == Receive }
 
 // Flags modify a request.
-type Flags uint16
+type Flags uint32
 
 // The flags.
 const (
-	FlagSet       Flags = 1 << iota // a push replaces the stored value
-	FlagStep                        // a push is a gradient, and the header has a Rule
-	FlagFirst                       // the first of a call's requests for rows on this server
-	FlagMean                        // a round divides by the number of workers
-	FlagInlineIn                    // the source is the payload
-	FlagInlineOut                   // the result goes in the reply's payload
-	FlagLast                        // the last tensor of an exchange
-	FlagTrace                       // the reply to that tensor has Times
-	FlagLoose                       // a reply may be shorter, or of another type
-	FlagGivenUp                     // it was cancelled before it was sent, lends nothing, and only keeps the count
+	FlagSet        Flags = 1 << iota // a push replaces the stored value
+	FlagStep                         // a push is a gradient, and the header has a Rule
+	FlagFirst                        // the first of a call's requests for rows on this server
+	FlagMean                         // a round divides by the number of workers
+	FlagInlineIn                     // the source is the payload
+	FlagInlineOut                    // the result goes in the reply's payload
+	FlagLast                         // the last tensor of an exchange; or commit the transaction once this request is staged
+	FlagTrace                        // the reply to that tensor has Times
+	FlagLoose                        // a reply may be shorter, or of another type
+	FlagGivenUp                      // it was cancelled before it was sent, lends nothing, and only keeps the count
+	FlagSolo                         // the transaction has no other server
+	FlagWait                         // the request may wait for room, or the Lock for its keys
+	FlagBare                         // the server holds no part of the range, and only follows the key; nothing is lent
+	FlagWitnessed                    // the key's witness is in the transaction too; see [Layout.Witness]
+	FlagSnapshot                     // a Pull, a Stat or a List reads the client's snapshot Stamp, and is in no transaction
+	FlagRepeatable                   // the client will send a push again if the server has guessed wrong that no other write comes before it
+	FlagAll                          // a List has every tensor that the server knows, and not only those whose home it is
 )
 
 // Has reports whether a flag is set.
@@ -122,9 +143,9 @@ func (f Flags) Has(flag Flags) bool { return f&flag != 0 }
 // A Request is the header of a message to a server. In order, it has:
 //
 //	uint8    the op, the type, and the number of dimensions
-//	uint16   the flags
-//	uint32   ID
+//	uint32   the flags, and ID
 //	uint64   Seq, Offset, Length, and each dimension
+//	Slot     and Stamp, unless the op is collective: a uint32 and a uint64
 //	Rule     for a push of gradients: its kind, and five float64
 //	Init     for rows: its kind, a float32 and the seed
 //	the key
@@ -132,7 +153,11 @@ type Request struct {
 	Op    Op
 	Flags Flags
 	ID    uint32 // a slot, which the client reuses once it is answered
-	Seq   uint64 // counts a worker's rounds of one key, or a client's requests to one server
+	Seq   uint64 // counts a worker's rounds of one key, or a client's transactions
+
+	// Slot and Seq name a transaction; see [TxID]. For a request that is staged, Stamp is the transaction's age: the lower gets room first.
+	Slot  uint32
+	Stamp Stamp
 
 	// Offset and Length are the bytes of the tensor that the grants cover.
 	Offset, Length int64
@@ -147,7 +172,8 @@ type Request struct {
 }
 
 const (
-	requestHead = 33
+	requestHead = 35
+	slotSize    = 4 + 8
 	ruleSize    = 1 + 5*8
 	initSize    = 1 + 4 + 8
 )
@@ -164,12 +190,15 @@ func (r *Request) ruleFields() [5]*float64 {
 // Append encodes r, with the given key in place of r.Key.
 func (r *Request) Append(b []byte, key string) []byte {
 	b = append(b, byte(r.Op), byte(r.DType), byte(len(r.Shape)))
-	b = le.AppendUint16(b, uint16(r.Flags))
+	b = le.AppendUint32(b, uint32(r.Flags))
 	b = le.AppendUint32(b, r.ID)
 	b = le.AppendUint64(b, r.Seq)
 	b = le.AppendUint64(b, uint64(r.Offset))
 	b = le.AppendUint64(b, uint64(r.Length))
 	b = appendShape(b, r.Shape)
+	if !r.Op.Collective() {
+		b = le.AppendUint64(le.AppendUint32(b, r.Slot), uint64(r.Stamp))
+	}
 	if r.Steps() {
 		b = append(b, byte(r.Rule.Kind))
 		for _, field := range r.ruleFields() {
@@ -209,14 +238,14 @@ func (r *Request) Parse(b []byte) error {
 	}
 	shapeEnd := requestHead + 8*int(b[2])
 	*r = Request{
-		Op: Op(b[0]), Flags: Flags(le.Uint16(b[3:])), ID: le.Uint32(b[5:]), Seq: le.Uint64(b[9:]),
-		Offset: int64(le.Uint64(b[17:])), Length: int64(le.Uint64(b[25:])),
+		Op: Op(b[0]), Flags: Flags(le.Uint32(b[3:])), ID: le.Uint32(b[7:]), Seq: le.Uint64(b[11:]),
+		Offset: int64(le.Uint64(b[19:])), Length: int64(le.Uint64(b[27:])),
 		Spec: Spec{dtype.Type(b[1]), parseShape(r.Shape[:0], b[requestHead:shapeEnd])},
 	}
-	if r.Op == 0 || r.Op >= Ops || r.ID >= MaxRequests || !r.parseTail(b[shapeEnd:]) {
+	if r.Op == 0 || r.Op >= Ops || r.ID >= MaxIDs || !r.parseTail(b[shapeEnd:]) {
 		return Malformed("request")
 	}
-	if (r.Op.Moves() || r.Op == Declare) && !r.parseSize() {
+	if r.Op.Moves() && !r.Measure() {
 		return Malformed("tensor")
 	}
 	return nil
@@ -224,6 +253,12 @@ func (r *Request) Parse(b []byte) error {
 
 // parseTail takes what follows the shape, and reports whether it is valid.
 func (r *Request) parseTail(b []byte) bool {
+	if !r.Op.Collective() {
+		if len(b) < slotSize || le.Uint32(b) >= MaxRequests {
+			return false
+		}
+		r.Slot, r.Stamp, b = le.Uint32(b), Stamp(le.Uint64(b[4:])), b[slotSize:]
+	}
 	if r.Steps() {
 		if len(b) < ruleSize {
 			return false
@@ -245,8 +280,8 @@ func (r *Request) parseTail(b []byte) bool {
 	return len(b) <= MaxKeyLength && (!r.Steps() || r.Rule.Check() == nil) && (!r.Op.Rows() || r.Init.Check() == nil)
 }
 
-// parseSize sets Size, and reports whether the tensor is one that the op can take.
-func (r *Request) parseSize() bool {
+// Measure sets Size, and reports whether the tensor is one that the op can take.
+func (r *Request) Measure() bool {
 	var err error
 	r.Size, err = r.DType.Size(r.Shape)
 	switch {
@@ -258,5 +293,30 @@ func (r *Request) parseSize() bool {
 	case r.Steps() && r.DType != dtype.Float32:
 		return false
 	}
-	return r.Op == Declare || ValidRange(r.Size, r.Offset, r.Length)
+	return ValidRange(r.Size, r.Offset, r.Length)
+}
+
+// A Stamp orders commits against snapshots: the snapshot n holds the commits whose stamps are below n.
+type Stamp uint64
+
+// A TxID names one attempt at a transaction, on all of its servers. A client uses
+// a slot again only when no server can be in doubt about what it last committed there.
+type TxID struct {
+	Client uint64 `json:"client"`
+	Slot   uint32 `json:"slot"`
+	Seq    uint64 `json:"seq"`
+}
+
+// AppendKey adds a key to the payload of a Delete.
+func AppendKey(b []byte, key string) []byte {
+	return append(le.AppendUint16(b, uint16(len(key))), key...)
+}
+
+// CutKey takes the first key from such a payload.
+func CutKey(b []byte) (key, rest []byte, ok bool) {
+	if len(b) < 2 || int(le.Uint16(b)) > min(len(b)-2, MaxKeyLength) {
+		return nil, nil, false
+	}
+	end := 2 + int(le.Uint16(b))
+	return b[2:end], b[end:], true
 }

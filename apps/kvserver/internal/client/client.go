@@ -5,13 +5,17 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/waiting"
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/backoff"
+	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
@@ -65,12 +69,12 @@ func round(ctx context.Context, w *kv.Worker, r kv.Reduction, in *input, out *te
 	if r == kv.Mean {
 		verb = "averaged"
 	}
-	report, _, err := move(ctx, verb, stream.Stream{
+	report, err := move(ctx, verb, stream.Stream{
 		Client: w.Client, Entries: in.entries, Read: in.readAt, Write: out.WriteAt,
 		Start: func(ctx context.Context, tensors ...kv.Tensor) (kv.Handle, error) {
 			return w.StartPushPull(ctx, r, tensors, tensors)
 		},
-	})
+	}, nil)
 	report.Rank, report.Workers = new(w.Rank()), w.Workers()
 	return report, err
 }
@@ -87,23 +91,39 @@ func Push(ctx context.Context, cfg kv.Config, mode kv.PushMode, path string, key
 		return nil, err
 	}
 	defer leave(c)
-	if err = c.CheckPush(ctx, mode, in.infos...); err != nil {
-		return nil, err
-	}
-	defer c.Together()()
-	report, touched, err := move(ctx, "pushed", stream.Stream{
-		Client: c, Entries: in.entries, Read: in.readAt,
-		Start: func(ctx context.Context, tensors ...kv.Tensor) (kv.Handle, error) {
-			return c.StartPush(ctx, mode, tensors...)
-		},
-	})
-	if err != nil && touched && !errors.Is(err, kv.ErrPartial) && !errors.As(err, new(*kv.RollbackError)) {
-		err = errors.Join(err, kv.ErrPartial)
-	}
-	return report, err
+	return retry(ctx, cfg, func() (*Report, error) { return push(ctx, c, mode, in) })
 }
 
-// Pull writes stored tensors to a file.
+// leastAttempts is how often a push or a pull is tried, if that takes longer than the peer timeout.
+const leastAttempts = 3
+
+// retry sees a transaction or a snapshot through a broken connection, or a server's restart.
+func retry(ctx context.Context, cfg kv.Config, attempt func() (*Report, error)) (*Report, error) {
+	deadline := time.Now().Add(cmp.Or(cfg.PeerTimeout, fabric.DefaultPeerTimeout))
+	for pauses, attempts := (backoff.Backoff{Min: 10 * time.Millisecond, Max: time.Second}), 1; ; attempts++ {
+		report, err := attempt()
+		if !errors.Is(err, kv.ErrAgain) || attempts >= leastAttempts && time.Now().After(deadline) || pauses.Sleep(ctx) != nil {
+			return report, err
+		}
+	}
+}
+
+// push makes one attempt, as one commit.
+func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Report, error) {
+	if err := c.CheckPush(ctx, mode, in.infos...); err != nil {
+		return nil, err
+	}
+	tx := c.Begin()
+	defer tx.Abort()
+	return move(ctx, "pushed", stream.Stream{
+		Client: c, Entries: in.entries, Read: in.readAt,
+		Start: func(ctx context.Context, tensors ...kv.Tensor) (kv.Handle, error) {
+			return tx.StartPush(ctx, mode, tensors...)
+		},
+	}, tx.Commit)
+}
+
+// Pull writes stored tensors to a file, as of one commit.
 func Pull(ctx context.Context, cfg kv.Config, key *string, outPath string) (*Report, error) {
 	format, err := outputFormat(outPath)
 	if err == nil {
@@ -117,7 +137,16 @@ func Pull(ctx context.Context, cfg kv.Config, key *string, outPath string) (*Rep
 		return nil, err
 	}
 	defer leave(c)
-	entries, err := stored(ctx, c, key)
+	return retry(ctx, cfg, func() (*Report, error) { return pull(ctx, c, key, outPath, format) })
+}
+
+func pull(ctx context.Context, c *kv.Client, key *string, outPath string, format tensorfile.Format) (*Report, error) {
+	snapshot, err := c.Snapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer snapshot.Release()
+	entries, err := stored(ctx, snapshot, key)
 	if err != nil {
 		return nil, err
 	}
@@ -126,14 +155,14 @@ func Pull(ctx context.Context, cfg kv.Config, key *string, outPath string) (*Rep
 		return nil, err
 	}
 	defer out.Abort()
-	report, _, err := move(ctx, "pulled", stream.Stream{Client: c, Entries: entries, Start: c.StartPull, Write: out.WriteAt})
+	report, err := move(ctx, "pulled", stream.Stream{Client: c, Entries: entries, Start: snapshot.StartPull, Write: out.WriteAt}, nil)
 	if err != nil {
 		return nil, err
 	}
 	return report, commit(ctx, out)
 }
 
-func stored(ctx context.Context, c *kv.Client, key *string) (_ []tensorfile.Entry, err error) {
+func stored(ctx context.Context, c *kv.Snapshot, key *string) (_ []tensorfile.Entry, err error) {
 	infos := make([]kv.Info, 1)
 	if key == nil {
 		infos, err = c.List(ctx)

@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -10,7 +9,6 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
-	"github.com/pinion-ps/pinion/kv"
 )
 
 // A Report says what a command moved, and how.
@@ -43,9 +41,8 @@ func (r *Report) String() string {
 
 func size(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
-// move runs a stream under a progress bar, and measures it. After a failure,
-// touched says whether any of it may have taken effect.
-func move(ctx context.Context, verb string, s stream.Stream) (r *Report, touched bool, err error) {
+// move runs a stream under a progress bar, and then commit if that is not nil, and measures both.
+func move(ctx context.Context, verb string, s stream.Stream, commit func(context.Context) error) (r *Report, err error) {
 	r = &Report{Keys: len(s.Entries), verb: verb}
 	for _, e := range s.Entries {
 		r.Bytes += e.Size
@@ -53,16 +50,17 @@ func move(ctx context.Context, verb string, s stream.Stream) (r *Report, touched
 	bar := newProgress(verb, r.Bytes)
 	defer bar.clear()
 	s.Ended = func(bytes int64, err error) {
-		touched = touched || err == nil || errors.Is(err, kv.ErrPartial)
 		if err == nil {
 			bar.add(bytes)
 		}
 	}
 	start := time.Now()
-	err = s.Run(ctx)
+	if err = s.Run(ctx); err == nil && commit != nil {
+		err = commit(ctx)
+	}
 	r.Seconds = max(time.Since(start), time.Nanosecond).Seconds()
 	r.GBPerS = float64(r.Bytes) / 1e9 / r.Seconds
 	stats := s.Client.Stats()
 	r.Providers, r.PinnedPeak = stats.Providers, stats.Pool.PinnedPeak
-	return r, touched, err
+	return r, err
 }

@@ -54,6 +54,9 @@ type serverStatus struct {
 	Bytes      int64           `json:"bytes"`
 	Rows       int64           `json:"rows"`
 	Checkpoint *uint64         `json:"checkpoint"` // nil without --data
+	LogBytes   int64           `json:"log_bytes"`
+	Lost       int             `json:"lost_keys"`
+	Heap       int64           `json:"heap_bytes"` // that counts towards the pool's limit
 	Workers    map[string]int  `json:"workers"`
 	Pool       int64           `json:"pool_bytes"`
 	PoolLimit  int64           `json:"pool_limit_bytes"`
@@ -100,7 +103,7 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	}
 	for rank, s := range job.Servers {
 		server := serverStatus{
-			Rank: rank, State: serving, Addr: s.Addr, Keys: s.Keys, Bytes: s.Bytes, Rows: s.Rows, Workers: map[string]int{},
+			Rank: rank, State: serving, Addr: s.Addr, Keys: s.Keys, Bytes: s.Bytes, Rows: s.Rows, LogBytes: s.LogBytes, Lost: s.Lost, Heap: s.Pool.Heap, Workers: map[string]int{},
 			Pool: s.Pool.Reserve.Held + s.Pool.Slabs.Held + s.Pool.Extents.Held, PoolLimit: s.Pool.Limit,
 			Pinned: s.Pool.Pinned, PinnedPeak: s.Pool.PinnedPeak, PinBudget: s.Pool.PinBudget, Queues: s.Pool.Queues,
 			Tiers: map[string]tier{"reserve": tier(s.Pool.Reserve), "slabs": tier(s.Pool.Slabs), "extents": tier(s.Pool.Extents)},
@@ -144,6 +147,11 @@ func (j *JobStatus) String() string {
 		text += fmt.Sprint("; last checkpoint: ", *version)
 	} else if version != nil {
 		text += "; no checkpoint yet"
+	}
+	for _, s := range j.Servers {
+		if s.Lost > 0 {
+			text += fmt.Sprintf("\nserver %d was replaced, and has lost what it held of %s", s.Rank, countKeys(s.Lost))
+		}
 	}
 	text += "\n" + columns(rows)
 	if rows = []string{"WORKER\tHOST\tKEPT OTHERS WAITING"}; len(j.Members) > 0 {

@@ -85,8 +85,13 @@ func Delete(ctx context.Context, cfg kv.Config, key string) (Deletion, error) {
 			unknown = nil
 		}
 	}
-	// Parts of it may be stored all the same, if its first push was cut short.
-	return Deletion{key}, errors.Join(err, c.Delete(ctx, key), unknown)
+	if errors.Is(unknown, kv.ErrLost) {
+		unknown = nil
+	}
+	if err = errors.Join(err, unknown); err == nil {
+		err = c.Delete(ctx, key)
+	}
+	return Deletion{key}, err
 }
 
 // A Saved is a checkpoint that has been written.

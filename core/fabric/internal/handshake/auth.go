@@ -11,7 +11,7 @@ import (
 )
 
 // Version is that of everything which two processes say to each other.
-const Version = 2
+const Version = 3
 
 // MaxJobName limits the name of a job.
 const MaxJobName = 256

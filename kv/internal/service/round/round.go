@@ -39,13 +39,15 @@ func New(host *service.Host) *Service {
 
 // Handlers implements [service.Service].
 func (s *Service) Handlers() map[wire.Op]service.Handler {
-	return map[wire.Op]service.Handler{wire.Round: s.announce, wire.Missing: s.missing}
+	return map[wire.Op]service.Handler{wire.Round: s.announce, wire.Missing: s.missing, wire.Forget: s.forget, wire.Recall: s.recall}
 }
 
-// A key is kept between its rounds, so that the next allocates nothing.
+// A key is kept between its rounds, so that the next allocates nothing, unless the workers have used many.
 type key struct {
-	name string
-	open []*round // by seq
+	name       string
+	generation *generation
+	open       []*round // by seq
+	counts     []count  // by the workers' indexes, once one of them has forgotten the key
 }
 
 func (k *key) search(seq uint64) (int, bool) {
@@ -74,6 +76,9 @@ func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery)
 	q, err := c.Accept(r, d, layout)
 	if err != nil {
 		return err
+	}
+	if q.InlineIn {
+		q.Keep(d.Payload)
 	}
 	rank, index := c.Hello.Rank, c.Membership.Index
 	rd, err := s.find(c, r, layout, q.Arrived)
@@ -110,19 +115,16 @@ func (s *Service) find(c *service.Conn, r *wire.Request, layout wire.Layout, now
 	if g == nil {
 		return nil, core.Errorf(core.ErrInvalid, "worker %d is in no generation", c.Hello.Rank)
 	}
-	k := g.keys[string(r.Key)]
+	k := g.key(r.Key)
 	if k == nil {
-		if len(g.keys) >= wire.MaxKeys {
-			return nil, core.Errorf(core.ErrLimit, "the workers have used %d keys in rounds, which is the limit", wire.MaxKeys)
-		}
-		k = &key{name: string(r.Key)}
-		g.keys[k.name] = k
+		return nil, core.Errorf(core.ErrLimit, "%d keys have rounds that some worker has yet to join, which is the limit", wire.MaxKeys)
 	}
 	i, found := k.search(r.Seq)
 	if found {
 		return k.open[i], nil
 	}
 	if g.broken != nil {
+		k.dropIfIdle()
 		return nil, cannotFinish(k.name, g.broken)
 	}
 	rd := s.rounds.Get()
@@ -171,6 +173,7 @@ func (rd *round) end(err error) {
 	}
 	if i, found := rd.key.search(rd.seq); found {
 		rd.key.open = slices.Delete(rd.key.open, i, i+1)
+		rd.key.dropIfIdle()
 	}
 	rd.service.rounds.Put(rd)
 }

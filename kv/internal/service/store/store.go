@@ -8,88 +8,150 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/service"
 	"github.com/pinion-ps/pinion/kv/internal/storage"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 // A Service serves the tensors of one server. The zero Service is ready to use.
 type Service struct {
-	tasks container.FreeList[task]
+	pulls container.FreeList[pull]
 }
 
 // Handlers implements [service.Service].
 func (s *Service) Handlers() map[wire.Op]service.Handler {
-	return map[wire.Op]service.Handler{wire.Push: s.move, wire.Pull: s.move, wire.Stat: stat, wire.Declare: declare, wire.Delete: remove, wire.List: list}
+	return map[wire.Op]service.Handler{
+		wire.Push: service.Stage, wire.Delete: service.Stage, wire.Pull: s.pull, wire.Stat: stat, wire.List: list, wire.Release: release,
+		wire.Lock: service.Control, wire.Unlock: service.Control, wire.Commit: service.Control, wire.Abort: service.Control,
+	}
 }
 
-func stat(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	c.Reply(r.ID, c.Host.Storage.Store.Stat(r.Key), nil)
+// snapshot returns the one that a request reads, or nil if it reads the store as it is.
+func snapshot(c *service.Conn, r *wire.Request) (*storage.Hold, error) {
+	if !r.Flags.Has(wire.FlagSnapshot) {
+		return nil, nil
+	}
+	h := c.Caller.Hold(uint64(r.Stamp))
+	return h, c.Host.Storage.Store.CheckHold(h)
+}
+
+func release(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
+	c.Host.Storage.Release(&c.Caller, uint64(r.Stamp))
 	return nil
 }
 
-func declare(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	c.Reply(r.ID, nil, c.Host.Storage.Store.Declare(r))
+func stat(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
+	var entry []byte
+	h, err := snapshot(c, r)
+	if err == nil {
+		entry, err = c.Host.Storage.Store.Stat(string(r.Key), h)
+	}
+	c.Reply(r.ID, entry, err)
 	return nil
 }
 
 func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	c.Reply(r.ID, c.Host.Storage.Store.Tensors(r.Seq), nil)
+	var page []byte
+	h, err := snapshot(c, r)
+	if err == nil {
+		page = c.Host.Storage.Store.Tensors(r.Seq, h, r.Flags.Has(wire.FlagAll))
+	}
+	c.Reply(r.ID, page, err)
 	return nil
 }
 
-// remove deletes a tensor or a table, once: the key may have been pushed again before the request is sent a second time.
-func remove(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
-	q, err := c.Accept(r, d, wire.Layout{})
+// A pull sends the parts that it has pinned, which no write changes. It implements [service.Read] and [pipeline.Work].
+type pull struct {
+	pipeline.Task
+	service *Service
+	host    *service.Host
+	request *service.Request
+	header  wire.Request
+	hold    *storage.Hold
+	blocks  []*storage.Block
+	use     uint64 // tells one request from the next
+}
+
+func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
+	h, layout := c.Host, wire.NewLayout(r.Key, r.Size, c.Host.Servers)
+	q, err := c.Accept(r, d, layout)
 	if err != nil {
 		return err
 	}
-	if !q.Receipt.Done {
-		c.Host.Storage.Store.Delete(r.Key)
+	p := s.pulls.Get()
+	h.Pipeline.Init(&p.Task, r, layout, 1)
+	p.Key, p.Operands[0], p.Lane, p.Work = h.Storage.Store.Key(r.Key), &q.Operand, &c.Lane, p
+	shape := p.header.Shape[:0]
+	p.service, p.host, p.request, p.header, p.hold = s, h, q, *r, nil
+	p.header.Shape, p.header.Key = append(shape, r.Shape...), nil
+	if !r.Flags.Has(wire.FlagSnapshot) {
+		added, err := c.AddRead(r, q, p.Key, p)
+		if !added {
+			s.pulls.Put(p)
+		}
+		return err
 	}
-	q.Answer(nil, nil)
+	if p.hold, err = snapshot(c, r); err == nil {
+		_, err = p.Pin()
+	}
+	p.Send(0, err)
 	return nil
 }
 
-func (s *Service) move(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
-	t := s.tasks.Get()
-	if t.Recycle == nil {
-		t.Recycle = func() { s.tasks.Put(t) }
-	}
-	return t.Start(t, c, r, d, wire.NewLayout(r.Key, r.Size, c.Host.Servers))
+func (p *pull) Pin() (logged journal.Position, err error) {
+	p.blocks, logged, err = p.host.Storage.Store.Pin(p.blocks, p.Key, &p.header, p.Layout, p.hold)
+	return logged, err
 }
 
-// A task is one push or pull. Each of its steps is one part.
-type task struct{ service.Access }
-
-func (t *task) change() storage.Change { return storage.Change{Flags: t.Flags, Rule: t.Rule} }
-
-func (t *task) Begin() error {
-	if t.Op == wire.Pull {
-		return t.Host.Storage.Store.CheckComplete(t.Entry, t.Offset, t.End)
+func (p *pull) Unpin() {
+	for _, b := range p.blocks {
+		p.host.Storage.Store.Release(b)
 	}
-	return t.Host.Storage.Store.PreparePush(t.Entry, t.change(), t.Offset, t.End)
+	p.blocks = container.Emptied(p.blocks)
 }
 
-func (t *task) Prepare(st *pipeline.Step) (cost int, _ error) {
+func (p *pull) Send(after journal.Position, refusal error) {
+	p.request.Task = p
+	if store, use := p.host.Storage.Store, p.use; !store.Synced(after) {
+		store.WhenSynced(after, func() {
+			if p.use == use {
+				p.Send(0, refusal)
+			}
+		})
+		return
+	}
 	switch {
-	case t.Op == wire.Pull:
-		st.Result = t.Entry.Part(st.Offset, st.Size)
-		return 2 * st.Size * len(st.Mapped), nil
-	case t.Repeats(st.Offset):
-		return 0, nil
+	case refusal != nil:
+		p.Finish(refusal)
+	case p.request.InlineOut && len(p.blocks) == 1:
+		p.Operands[0] = nil
+		p.request.Answer(p.blocks[0].Bytes(), nil)
+		p.Finish(nil)
+	default:
+		p.host.Pipeline.Start(&p.Task)
 	}
-	t.Applied(st.Offset)
-	t.Entry.Preserve(t.change(), st.Offset, st.Size)
-	if t.Flags.Has(wire.FlagStep) {
-		return 16 * st.Size, nil // An optimiser's arithmetic takes as long as moving so many bytes.
-	}
-	return 2 * st.Size, nil
 }
 
-func (t *task) Compute(st *pipeline.Step, local *loop.Local) error {
-	if t.Op == wire.Pull {
-		copy(st.Mapped[0], st.Result)
-		return nil
-	}
-	local.Slices = container.Zeroed(local.Slices, 2)
-	return t.Entry.Apply(t.change(), st.Offset, st.Sources[0], local.Slices)
+func (p *pull) Begin() error { return nil }
+
+func (p *pull) Prepare(st *pipeline.Step) (cost int, _ error) {
+	st.Result = p.blocks[(st.Offset-p.Offset)/p.Layout.Stride()].Bytes()
+	return 2 * st.Size * len(st.Mapped), nil
+}
+
+func (p *pull) Compute(st *pipeline.Step, _ *loop.Local) error {
+	copy(st.Mapped[0], st.Result)
+	return nil
+}
+
+func (p *pull) Abort(why error) {
+	p.host.Pipeline.Stop(&p.Task)
+	p.Finish(why)
+}
+
+func (p *pull) Finish(err error) {
+	p.Answer(err)
+	p.Unpin()
+	p.request, p.hold, p.Lane = nil, nil, nil
+	p.use++
+	p.service.pulls.Put(p)
 }

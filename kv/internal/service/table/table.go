@@ -1,8 +1,8 @@
-// Package table is the service for embedding tables: it reads rows by id, and changes them.
+// Package table is the service for embedding tables: it reads rows by id, and has them changed.
 package table
 
 import (
-	"fmt"
+	"encoding/binary"
 
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
@@ -10,7 +10,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/service"
-	"github.com/pinion-ps/pinion/kv/internal/storage"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
@@ -24,12 +24,13 @@ const (
 
 // A Service serves the tables of one server. The zero Service is ready to use.
 type Service struct {
-	tasks container.FreeList[task]
+	pulls container.FreeList[pull]
+	found []uint32 // the row of each id of the pull that is being read
 }
 
 // Handlers implements [service.Service].
 func (s *Service) Handlers() map[wire.Op]service.Handler {
-	return map[wire.Op]service.Handler{wire.PushRows: s.move, wire.PullRows: s.move, wire.Tables: list}
+	return map[wire.Op]service.Handler{wire.PushRows: service.Stage, wire.PullRows: s.pull, wire.Tables: list}
 }
 
 func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
@@ -37,87 +38,85 @@ func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
 	return nil
 }
 
-func (s *Service) move(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
-	t := s.tasks.Get()
-	if t.Recycle == nil {
-		t.Recycle, t.readRun = func() { s.tasks.Put(t) }, t.read
-	}
-	return t.Start(t, c, r, d, wire.Layout{Size: r.Size, Part: wire.MaxPart, Servers: 1})
-}
+// A pull is one request for rows, whose payload is their ids. It implements [pipeline.Work], and has at most one step.
+// It takes no lock. Rows are read and changed only within a turn of the first loop, so none is ever seen half changed.
+type pull struct {
+	pipeline.Task
+	service *Service
+	host    *service.Host
+	request *service.Request
+	header  wire.Request
+	shape   [2]int64
 
-// A task is one request for rows, whose payload is their ids. It has at most one step.
-// That may add rows to the table's index, so it is done in Prepare, on the first loop.
-type task struct {
-	service.Access
-	found   []uint32 // the row of each id
+	table   *rows.Table
+	logged  journal.Position
 	out     []byte
-	readRun func(run int) // t.read, made once
+	readRun func(run int) // p.read, made once
 }
 
-func (t *task) Begin() error {
-	table := t.Entry.Table
-	switch {
-	case t.Op == wire.PullRows || !t.Flags.Has(wire.FlagStep) || t.Rule.Kind == optimize.SGD:
-		return nil
-	case table.Kind == optimize.SGD:
-		if err := table.KeepState(t.Rule.Kind); err != nil {
-			return fmt.Errorf("server %d has no room for the optimiser's state of table %s: %w", t.Host.Rank, wire.Quote(t.Key), err)
-		}
-	}
-	if err := storage.CheckOptimizer(t.Key, table.Kind, t.Rule.Kind); err != nil || t.End > 0 {
+func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
+	h, layout := c.Host, wire.Layout{Size: r.Size, Part: wire.MaxPart, Servers: 1}
+	q, err := c.Accept(r, d, layout)
+	if err != nil {
 		return err
 	}
-	return t.push(nil) // Adam counts a step even on a server that has none of its rows.
-}
-
-func (t *task) Prepare(st *pipeline.Step) (cost int, _ error) {
-	if t.Op == wire.PushRows {
-		return 0, t.push(st.Sources[0])
+	p := s.pulls.Get()
+	if p.readRun == nil {
+		p.readRun = p.read
 	}
-	ids := t.Request.Payload
-	t.found, t.out = container.Zeroed(t.found, len(ids)/8), st.Result
-	if t.out == nil {
-		t.out = st.Mapped[0]
-	}
-	t.Host.Loops.Each((len(t.found)+runRows-1)/runRows, len(t.found)/loopRows, t.readRun)
-	t.Entry.Table.ReadAbsent(t.out, t.found, ids)
-	t.out = nil
-	return 0, nil
-}
-
-// Compute is never called, since Prepare leaves nothing for it.
-func (t *task) Compute(*pipeline.Step, *loop.Local) error { return nil }
-
-// read is for any loop.
-func (t *task) read(run int) {
-	table, from := t.Entry.Table, run*runRows
-	table.Read(t.out[from*4*table.Width:], t.found[from:min(from+runRows, len(t.found))], t.Request.Payload[8*from:])
-}
-
-// push changes no value if it fails.
-func (t *task) push(src []byte) (err error) {
-	if t.Repeats(0) {
-		return nil
-	}
-	table := t.Entry.Table
-	if t.found, err = table.Find(t.found[:0], t.Request.Payload); err != nil {
-		return fmt.Errorf("server %d has no room for more rows of table %s: %w", t.Host.Rank, wire.Quote(t.Key), err)
-	}
-	t.Applied(0)
-	t.apply(table, src)
+	q.Keep(d.Payload)
+	h.Pipeline.Init(&p.Task, r, layout, 1)
+	p.Key, p.Operands[0], p.Lane, p.Work = h.Storage.Store.Key(r.Key), &q.Operand, &c.Lane, p
+	p.service, p.host, p.request, p.header, p.shape, q.Task = s, h, q, *r, [2]int64(r.Shape), p
+	p.header.Shape, p.header.Key = p.shape[:], nil
+	h.Pipeline.Start(&p.Task)
 	return nil
 }
 
-func (t *task) apply(table *rows.Table, src []byte) {
-	switch stateful := t.Rule.Kind != optimize.SGD; {
-	case t.Flags.Has(wire.FlagStep):
-		if stateful && t.Flags.Has(wire.FlagFirst) {
-			table.Steps++
-		}
-		table.Apply(t.Rule.At(table.Steps, true), stateful, t.found, src)
-	case t.Flags.Has(wire.FlagSet):
-		table.Values.Set(t.found, src)
-	default: // Adding is a step of SGD with the learning rate -1.
-		table.Apply(optimize.Rule{LearningRate: -1}.At(1, true), false, t.found, src)
+// Begin checks the key even on a server that has none of the rows.
+func (p *pull) Begin() (err error) {
+	if p.End == 0 {
+		_, err = p.host.Storage.Store.Table(p.Key, &p.header)
 	}
+	return err
+}
+
+func (p *pull) Prepare(st *pipeline.Step) (cost int, err error) {
+	store, ids, s := p.host.Storage.Store, p.request.Payload, p.service
+	if p.table, err = store.Table(p.Key, &p.header); err != nil {
+		return 0, err
+	}
+	p.logged = store.Logged(p.Key)
+	if p.out = st.Result; p.out == nil {
+		p.out = st.Mapped[0]
+	}
+	if size := 4 * int(p.shape[1]); p.table == nil {
+		for i := range len(ids) / 8 {
+			p.header.Init.Fill(optimize.Floats(p.out[i*size:][:size]), binary.LittleEndian.Uint64(ids[8*i:]))
+		}
+		return 0, nil
+	}
+	s.found = container.Zeroed(s.found, len(ids)/8)
+	p.host.Loops.Each((len(s.found)+runRows-1)/runRows, len(s.found)/loopRows, p.readRun)
+	return 0, store.CheckRows(p.Key, s.found)
+}
+
+// Compute is never called, since Prepare leaves nothing for it.
+func (p *pull) Compute(*pipeline.Step, *loop.Local) error { return nil }
+
+// read is for any loop.
+func (p *pull) read(run int) {
+	found, from := p.service.found, run*runRows
+	p.table.Read(p.out[from*4*p.table.Width:], found[from:min(from+runRows, len(found))], p.request.Payload[8*from:])
+}
+
+func (p *pull) Abort(why error) {
+	p.host.Pipeline.Stop(&p.Task)
+	p.Finish(why)
+}
+
+func (p *pull) Finish(err error) {
+	p.request.AnswerAfter(p.logged, err) // A crash could still undo the rows that it has read.
+	p.request, p.table, p.out, p.Lane, p.logged = nil, nil, nil, nil, 0
+	p.service.pulls.Put(p)
 }

@@ -17,12 +17,14 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/backoff"
+	"github.com/pinion-ps/pinion/kv/internal/commit"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 const manifestName = "manifest.json"
 
-// A Dir is a server's view of the folder for checkpoints, which the other servers may share.
+// A Dir is a server's view of the data folder, which the other servers may share.
 type Dir struct {
 	path string
 	keep int
@@ -162,7 +164,7 @@ func (d *Dir) Close() error {
 type Seal struct {
 	Origin     wire.Origin       `json:"origin"`
 	Checkpoint wire.CheckpointID `json:"checkpoint"`
-	Snapshot   wire.Epoch        `json:"snapshot,omitempty"` // the last that clients, which may live on, have marked
+	Sessions   []commit.Session  `json:"sessions,omitempty"` // of the clients, which may live on
 }
 
 // Seal records that this server stops at a checkpoint.
@@ -171,7 +173,7 @@ func (d *Dir) Seal(s Seal) error { return writeWhole(d.own(".stopped"), seal(s))
 // Sealed reports whether this server stopped at a checkpoint, and has not run since.
 func (d *Dir) Sealed(at wire.CheckpointID) (s Seal, ok bool) {
 	text, _ := os.ReadFile(d.own(".stopped")) // Without it, clients are told that they went back.
-	ok = unseal(text, &s) == nil && s.Checkpoint == at
+	ok = unseal(text, &s) == nil && s.Checkpoint == at && !slices.ContainsFunc(s.Sessions, func(s commit.Session) bool { return !validSession(s) })
 	return s, ok
 }
 
@@ -186,10 +188,10 @@ func (d *Dir) Unseal() error {
 }
 
 // Commit makes a checkpoint whole. Servers who share the folder all write the same.
-func (d *Dir) Commit(c wire.CheckpointID, at time.Time, digests [][]byte) error {
-	m := manifest{CheckpointID: c, Time: at.UTC()}
+func (d *Dir) Commit(c wire.CheckpointID, at time.Time, digests [][]byte, log wire.Origin) error {
+	m := manifest{CheckpointID: c, Time: at.UTC(), Log: log}
 	for rank, sum := range digests {
-		m.Shards = append(m.Shards, file{shardName(rank, len(digests)) + ".json", hex.EncodeToString(sum)})
+		m.Shards = append(m.Shards, file{Name: shardName(rank, len(digests)) + ".json", SHA256: hex.EncodeToString(sum)})
 	}
 	return writeWhole(filepath.Join(d.folder(c.Version), manifestName), seal(m))
 }
@@ -206,13 +208,28 @@ func (d *Dir) Drop(version uint64) {
 
 // Prune removes what is older than a checkpoint that every server has committed, but for the whole ones to keep.
 func (d *Dir) Prune(latest uint64) error {
+	return errors.Join(d.prune(latest, d.keep), d.pruneLogs(latest))
+}
+
+// Free is the room on the disk.
+func (d *Dir) Free() int64 { return journal.Free(d.path) }
+
+// MakeRoom keeps only the latest checkpoint, if the disk is short of room for a log and another checkpoint of this size.
+func (d *Dir) MakeRoom(latest uint64, size int64) error {
+	if d.Free() > 2*size {
+		return nil
+	}
+	return d.prune(latest, 1)
+}
+
+func (d *Dir) prune(latest uint64, keep int) error {
 	versions, err := d.versions()
 	kept := 0
 	for _, version := range versions {
 		path := filepath.Join(d.folder(version), manifestName)
 		if _, missing := os.Stat(path); version > latest {
 			continue
-		} else if missing == nil && kept < d.keep {
+		} else if missing == nil && kept < keep {
 			kept++
 			continue
 		}

@@ -1,7 +1,7 @@
 // Package checkpoint writes and reads the checkpoints of a job's servers.
 //
-// A checkpoint is a folder. Each server adds safetensors files, and then an index that says what
-// they hold and has their checksums. When all have, the manifest is written with the checksum
+// A checkpoint is a folder. Each server adds a file of what has changed, links those of its last
+// checkpoint beside it, and writes an index that has their checksums. When all have, the manifest is written with the checksum
 // of each index. That makes the checkpoint whole, and no file of it changes again.
 package checkpoint
 
@@ -15,18 +15,19 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
-	"unicode/utf8"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// format is the version of everything in this file.
-const format = 1
+// format is the version that is written. In format 1, the files are safetensors, and the index lists their items.
+const format = 2
 
 // The roles of an item's tensors, besides those of [optimize.Kind.States].
 const (
@@ -46,22 +47,52 @@ type manifest struct {
 	wire.CheckpointID
 	Time   time.Time `json:"time"`
 	Shards []file    `json:"shards"` // the indexes, by rank
+
+	// Log is the origin of the logs that go on from it, if there are any.
+	Log wire.Origin `json:"log,omitzero"`
 }
 
 type file struct {
 	Name   string `json:"name"`
-	SHA256 string `json:"sha256"`
+	SHA256 string `json:"sha256,omitempty"`
+
+	// A file of records has these instead.
+	Size int64  `json:"size,omitempty"`
+	CRC  uint32 `json:"crc32c,omitempty"`
 }
 
-type index struct {
+// A Shard is one server's share of a checkpoint, as its index describes it.
+type Shard struct {
 	wire.CheckpointID
 	Rank    int    `json:"rank"`
 	Servers int    `json:"servers"`
 	Files   []file `json:"files"`
-	Items   []Item `json:"items"`
+	Items   []Item `json:"items,omitempty"`
+
+	// It holds the commits below Stamp, which is 0 in format 1.
+	Stamp    wire.Stamp       `json:"stamp,omitempty"`
+	Sessions []commit.Session `json:"sessions,omitempty"`
+	Log      LogPlace         `json:"log,omitzero"`
 }
 
-// An Item is one server's share of a key.
+// A LogPlace says where a server's log goes on from its shard.
+type LogPlace struct {
+	Origin  wire.Origin `json:"origin"`
+	Segment uint64      `json:"segment"`
+
+	// Carried has the transactions that had records before the cut, and that the shard does not hold.
+	Carried []wire.TxID `json:"carried,omitempty"`
+}
+
+// Size is the length of its files of records.
+func (x *Shard) Size() (size int64) {
+	for _, f := range x.Files {
+		size += f.Size
+	}
+	return size
+}
+
+// An Item is one server's share of a key, in format 1.
 type Item struct {
 	Key      string  `json:"key"`
 	KeyBytes []byte  `json:"key_bytes,omitempty"` // in place of a key that is not UTF-8
@@ -81,12 +112,6 @@ type Item struct {
 	Tensors map[string]string `json:"tensors"` // their names in that file, by role
 }
 
-func (it *Item) setKey(key string) {
-	if it.Key = key; !utf8.ValidString(key) {
-		it.Key, it.KeyBytes = "", []byte(key)
-	}
-}
-
 // Spec is the item's type and shape. The type is 0 if it is unknown.
 func (it *Item) Spec() wire.Spec {
 	t, _ := dtype.Parse(it.DType)
@@ -99,7 +124,7 @@ func (it *Item) Layout(servers int) wire.Layout {
 	return wire.Layout{Size: size, Part: it.Part, Home: it.Home, Servers: servers}
 }
 
-func (it *Item) valid(x *index) bool {
+func (it *Item) valid(x *Shard) bool {
 	size, err := it.Spec().DType.Size(it.Shape)
 	if it.KeyBytes != nil {
 		it.Key = string(it.KeyBytes)
@@ -111,21 +136,28 @@ func (it *Item) valid(x *index) bool {
 	if it.Init != nil {
 		return float && it.Init.Check() == nil && len(it.Shape) == 2 && it.Shape[1] >= 1 && it.Shape[1] <= wire.MaxWidth && len(it.Steps) == 1
 	}
-	if it.Part < wire.MinPart || it.Part > wire.RangeAlign || it.Part%wire.MinPart != 0 || it.Home < 0 || it.Home >= x.Servers {
+	if it.Layout(x.Servers) != wire.NewLayout(it.Key, size, x.Servers) {
 		return false
 	}
 	parts := int((it.Layout(x.Servers).Share(x.Rank) + it.Part - 1) / it.Part)
 	return len(it.Parts) == parts && (it.Optimizer == optimize.SGD || float && len(it.Steps) == parts)
 }
 
-func parseIndex(text []byte) (*index, error) {
-	x := new(index)
+func validSession(s commit.Session) bool {
+	return !slices.ContainsFunc(s.Receipts, func(r commit.Receipt) bool { return r.Slot >= wire.MaxRequests })
+}
+
+func parseIndex(text []byte) (*Shard, error) {
+	x := new(Shard)
 	if err := unseal(text, x); err != nil {
 		return nil, err
 	}
 	ok := x.Servers >= 1 && x.Servers <= wire.MaxServers && x.Rank >= 0 && x.Rank < x.Servers
 	for i := range x.Items {
 		ok = ok && x.Items[i].valid(x)
+	}
+	for _, s := range x.Sessions {
+		ok = ok && validSession(s)
 	}
 	for _, f := range x.Files {
 		ok = ok && f.Name == filepath.Base(f.Name)
@@ -173,7 +205,7 @@ func unseal(text []byte, content any) error {
 		return err
 	case e.Format > format:
 		return core.Errorf(core.ErrVersion, "it is in format %d, and this release reads up to format %d", e.Format, format)
-	case e.Format != format || e.SHA256 != digest(e.Content) || !bytes.HasSuffix(text, []byte("}\n")):
+	case e.Format < 1 || e.SHA256 != digest(e.Content) || !bytes.HasSuffix(text, []byte("}\n")):
 		return errChecksum
 	}
 	return json.Unmarshal(e.Content, content)
@@ -201,6 +233,9 @@ func unreadable(path string, err error) error {
 	case errors.Is(err, os.ErrPermission):
 		return core.Errorf(wire.ErrCheckpoint, "read the checkpoint: %w", err).Fix("run the server as the user who wrote it")
 	}
+	if e, ok := errors.AsType[*core.Error](err); ok {
+		err = e.Cause
+	}
 	return core.Errorf(wire.ErrCheckpoint, "the checkpoint file %q is damaged: %w", path, err).
-		Fix("restore it from a copy, or move the folder %q away, on every server, to go back to the checkpoint before it", filepath.Dir(path))
+		Fix("restore it from a copy, or move the folder %q and the folders server-*.log away, on every server, to go back to the checkpoint before it", filepath.Dir(path))
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -13,11 +14,12 @@ import (
 
 // FuzzFiles also seals the text, since a fuzzer does not guess checksums.
 func FuzzFiles(f *testing.F) {
-	f.Add(wire.JSON(manifest{Shards: []file{{"a", "b"}}}))
-	f.Add(wire.JSON(index{Servers: 2, Files: []file{{Name: "a"}}, Items: []Item{
+	f.Add(wire.JSON(manifest{Shards: []file{{Name: "a", SHA256: "b"}}}))
+	f.Add(wire.JSON(Shard{Servers: 2, Files: []file{{Name: "a"}}, Items: []Item{
 		{Key: "w", DType: "float32", Shape: []int64{70_000}, Part: wire.MinPart, Parts: "vvv", Optimizer: optimize.Adam, Steps: []uint64{1, 1, 1}},
 		{KeyBytes: []byte{255}, DType: "float32", Shape: []int64{3, 4}, Init: &rows.Init{}, Steps: []uint64{0}},
 	}}))
+	f.Add(wire.JSON(Shard{Servers: 1, Stamp: 2, Files: []file{{Name: "a", Size: 1, CRC: 2}}, Sessions: []commit.Session{{Receipts: []commit.Receipt{{Slot: 1}}}}}))
 	f.Fuzz(func(t *testing.T, text []byte) {
 		for _, text := range [][]byte{text, seal(json.RawMessage(text))} {
 			if m, err := parseManifest(text); err == nil {

@@ -15,27 +15,35 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// A Leader takes all servers through the steps of one checkpoint:
+const (
+	// firstPause is the longest that writes wait for a snapshot whose leader has stalled. It doubles with each attempt, up to lastPause.
+	firstPause = 20 * time.Millisecond
+	lastPause  = 5 * time.Second
+)
+
+// A Leader takes all servers through the steps of a snapshot:
 //
-//	lock    one leader at a time; server 0 goes first
-//	arm     from now on, hold the writes of a client that has marked this snapshot
-//	mark    ask each client to mark it, which it does on all servers at once, between its calls;
-//	        answer when all have, and their earlier writes have ended
-//	close   hold every write; but if a client has connected since, and is not past its mark, begin again
-//	write   save the store as it is now, and meanwhile let the held writes go on
-//	commit  write the manifest
-//	end     prune, and unlock
+//	pause    grant no lock to a write, and give the least stamp that the snapshot can have
+//	cut      go on with the highest of those; answer when the writes that were locked before have ended
 //
-// So each push is wholly before the snapshot or wholly after it. A server whose leader is lost lets go.
+// A checkpoint is a snapshot that the servers read themselves:
+//
+//	lock     one leader at a time; server 0 goes first
+//	pause, cut
+//	write    save what has changed, while the writes go on
+//	commit   write the manifest
+//	end      prune, and unlock
+//
+// A server whose leader is lost lets go.
 type Leader struct {
 	Servers int
 	Ask     func(ctx context.Context, rank int, order wire.Order) (wire.Outcome, error)
 
-	// Always writes even if nothing has changed. Final leaves writes held until the servers are whole again.
+	// Always writes even if nothing has changed. Final has writes refused until the servers are whole again.
 	Always, Final bool
 
-	// Patience is how long to go on trying while clients are slow to mark.
-	Patience time.Duration
+	// Unless, if set, writes nothing if every server already has this version, which another leader has then written.
+	Unless uint64
 }
 
 func (l *Leader) all(ctx context.Context, order wire.Order) ([]wire.Outcome, error) {
@@ -53,24 +61,32 @@ func (l *Leader) all(ctx context.Context, order wire.Order) ([]wire.Outcome, err
 	return outcomes, asking.Wait()
 }
 
-// Run gives the checkpoint that the store is now in, and the bytes that were written for it.
-func (l *Leader) Run(ctx context.Context) (wire.Outcome, error) {
-	start := time.Now()
-	for pauses := (backoff.Backoff{Min: 10 * time.Millisecond, Max: l.Patience / 8}); ; {
-		result, err := l.try(ctx)
-		if err != nil || result.Busy == "" {
-			return result, err
+// Snapshot takes one under a name, or with 0 that of a checkpoint. It gives its stamp, and whether
+// the store had changed by then since the last checkpoint. The caller releases it, even after an error.
+func (l *Leader) Snapshot(ctx context.Context, hold uint64) (stamp wire.Stamp, changed bool, _ error) {
+	for pauses := (backoff.Backoff{Min: firstPause, Max: lastPause}); ; {
+		order := wire.Order{Step: wire.StepPause, Hold: hold, Patience: pauses.Next(), Final: l.Final}
+		outcomes, err := l.all(ctx, order)
+		for _, o := range outcomes {
+			order.Stamp = max(order.Stamp, o.Stamp)
 		}
-		if time.Since(start) > l.Patience {
-			return result, core.Errorf(wire.ErrCheckpoint, "no moment between pushes was found in %v: %s", l.Patience, result.Busy)
+		if order.Step = wire.StepCut; err == nil {
+			outcomes, err = l.all(ctx, order)
 		}
-		if err = pauses.Sleep(ctx); err != nil {
-			return result, err
+		switch {
+		case err != nil:
+			return 0, false, err
+		case !slices.ContainsFunc(outcomes, func(o wire.Outcome) bool { return o.Late }):
+			return order.Stamp, slices.ContainsFunc(outcomes, func(o wire.Outcome) bool { return o.Changed }), nil
+		case order.Patience == lastPause:
+			return 0, false, core.Errorf(core.ErrPeerLost, "the servers did not all answer within %v, which a snapshot needs", lastPause).
+				Fix("look for a stopped or overloaded server with \"kvserver status\"")
 		}
 	}
 }
 
-func (l *Leader) try(ctx context.Context) (result wire.Outcome, err error) {
+// Run gives the checkpoint that the store is now in, and the bytes that were written for it.
+func (l *Leader) Run(ctx context.Context) (result wire.Outcome, err error) {
 	locked, err := l.all(ctx, wire.Order{Step: wire.StepLock})
 	if err != nil {
 		return result, err
@@ -79,31 +95,25 @@ func (l *Leader) try(ctx context.Context) (result wire.Outcome, err error) {
 	defer func() { _, _ = l.all(ctx, end) }() // A server that does not hear this lets go when the leader has gone.
 
 	order := wire.Order{Time: time.Now(), Checkpoint: locked[0].Checkpoint, Final: l.Final}
-	changed := l.Always
+	due := l.Always && (l.Unless == 0 || order.Checkpoint.Version < l.Unless)
 	for rank, o := range locked {
 		if o.Origin != locked[0].Origin {
 			return result, core.Errorf(wire.ErrCheckpoint, "server %d has yet to go back to a checkpoint with the others", rank)
 		}
-		if changed = changed || o.Checkpoint != order.Checkpoint; o.Checkpoint.Version > order.Checkpoint.Version {
+		if due = due || o.Checkpoint != order.Checkpoint; o.Checkpoint.Version > order.Checkpoint.Version {
 			order.Checkpoint = o.Checkpoint
 		}
-		order.Snapshot = max(order.Snapshot, o.Snapshot+1)
 	}
 	result.Checkpoint = order.Checkpoint
 	if slices.ContainsFunc(locked, func(o wire.Outcome) bool { return o.Sealed }) ||
-		!changed && !l.Final && !slices.ContainsFunc(locked, func(o wire.Outcome) bool { return o.Changed }) {
+		!due && !l.Final && (l.Unless != 0 || !slices.ContainsFunc(locked, func(o wire.Outcome) bool { return o.Changed })) {
 		return result, nil
 	}
-	for _, order.Step = range []wire.Step{wire.StepArm, wire.StepMark, wire.StepClose} {
-		outcomes, err := l.all(ctx, order)
-		for _, o := range outcomes {
-			changed, result.Busy = changed || o.Changed, max(result.Busy, o.Busy)
-		}
-		if err != nil || result.Busy != "" {
-			return result, err
-		}
+	_, changed, err := l.Snapshot(ctx, 0)
+	if err != nil {
+		return result, err
 	}
-	if changed {
+	if due || changed {
 		order.Step, order.Checkpoint = wire.StepWrite, wire.CheckpointID{Version: order.Checkpoint.Version + 1, ID: rand.Text()}
 		written, err := l.all(ctx, order)
 		if err != nil {

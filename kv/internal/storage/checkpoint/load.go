@@ -1,20 +1,22 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
+	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
 
-// A Source is an item as one server of a checkpoint saved it.
+// A Source is an item of a checkpoint in format 1, with its tensors.
 type Source struct {
 	*Item
-	Rank, Servers int
 
 	reader  *tensorfile.Reader
 	entries map[string]int
@@ -29,31 +31,30 @@ func (s Source) Read(role string, p []byte, offset int64) error {
 	return s.reader.ReadAt(entry, p, offset)
 }
 
-// Load gives take all that this server may need of a checkpoint: its own shard, or if the number of
-// servers has changed, every shard. It gives nothing of a file before it has checked the whole.
-func (d *Dir) Load(ctx context.Context, c wire.CheckpointID, take func(Source) error) error {
+// Servers is how many servers wrote a checkpoint, or 0 for the empty store.
+func (d *Dir) Servers(c wire.CheckpointID) (int, error) {
 	if c.Version == 0 {
-		return nil
+		return 0, nil
 	}
 	m, err := d.manifest(c.Version)
-	switch {
-	case err != nil:
-		return err
-	case m == nil: // Another server's manifest vouches for it.
-		return d.loadShard(ctx, c, d.rank, d.servers, "", take)
-	case len(m.Shards) == d.servers:
-		return d.loadShard(ctx, c, d.rank, d.servers, m.Shards[d.rank].SHA256, take)
+	if m == nil { // Another server's manifest vouches for it.
+		return d.servers, err
 	}
-	for rank := 0; rank < len(m.Shards) && err == nil; rank++ {
-		err = d.loadShard(ctx, c, rank, len(m.Shards), m.Shards[rank].SHA256, take)
-	}
-	return err
+	return len(m.Shards), nil
 }
 
-func (d *Dir) loadShard(ctx context.Context, c wire.CheckpointID, rank, servers int, sum string, take func(Source) error) error {
+// Shard reads the index of one server of so many. For the empty store it has no file.
+func (d *Dir) Shard(c wire.CheckpointID, rank, servers int) (*Shard, error) {
+	if c.Version == 0 {
+		return new(Shard), nil
+	}
+	m, err := d.manifest(c.Version)
+	if err != nil {
+		return nil, err
+	}
 	path := filepath.Join(d.folder(c.Version), shardName(rank, servers)+".json")
 	text, err := os.ReadFile(path)
-	var x *index
+	var x *Shard
 	if err == nil {
 		x, err = parseIndex(text)
 	}
@@ -61,22 +62,37 @@ func (d *Dir) loadShard(ctx context.Context, c wire.CheckpointID, rank, servers 
 	case err != nil:
 	case x.CheckpointID != c || x.Rank != rank || x.Servers != servers:
 		err = errors.New("it belongs to another checkpoint, or another job's")
-	case sum != "" && sum != digest(text):
+	case m != nil && m.Shards[rank].SHA256 != digest(text):
 		err = errChecksum
 	}
 	if err != nil {
-		return unreadable(path, err)
+		return nil, unreadable(path, err)
 	}
+	return x, nil
+}
+
+// Load gives a shard's records in order, or in format 1 its items. After an error, the caller drops all that it took.
+func (d *Dir) Load(ctx context.Context, x *Shard, record func([]byte) error, item func(Source) error) error {
 	for i, f := range x.Files {
-		if err = loadFile(ctx, filepath.Join(d.folder(c.Version), f.Name), x, i, take); err != nil {
-			return err
+		path := filepath.Join(d.folder(x.Version), f.Name)
+		if x.Stamp == 0 {
+			if err := loadFile(ctx, path, x, i, item); err != nil {
+				return err
+			}
+			continue
+		}
+		switch err := journal.Read(ctx, path, f.Size, f.CRC, record); {
+		case errors.Is(err, core.ErrPoolLimit) || ctx.Err() != nil:
+			return fmt.Errorf("load %q: %w", path, cmp.Or(err, ctx.Err()))
+		case err != nil:
+			return unreadable(path, err)
 		}
 	}
 	return nil
 }
 
-func loadFile(ctx context.Context, path string, x *index, number int, take func(Source) error) error {
-	source := Source{Rank: x.Rank, Servers: x.Servers, entries: map[string]int{}}
+func loadFile(ctx context.Context, path string, x *Shard, number int, take func(Source) error) error {
+	source := Source{entries: map[string]int{}}
 	sum, _, err := digestFile(path)
 	if err == nil && sum != x.Files[number].SHA256 {
 		err = errChecksum

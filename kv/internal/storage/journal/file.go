@@ -52,15 +52,16 @@ func (f *File) Append(head, body []byte) error {
 // Finish syncs and closes the file, and gives what [Read] needs to check it. If it fails, the file is removed.
 func (f *File) Finish() (size int64, crc uint32, err error) {
 	err = f.w.sync()
+	size = f.w.offset()
 	if err == nil {
-		err = f.w.file.Close()
+		err = f.w.close()
 	}
 	if err != nil {
 		f.Abort()
 		return 0, 0, diskError(err)
 	}
 	f.finished = true
-	return f.w.offset(), f.sum.crc, nil
+	return size, f.sum.crc, nil
 }
 
 // Abort closes and removes the file. After Finish it does nothing.
@@ -69,8 +70,7 @@ func (f *File) Abort() {
 		return
 	}
 	f.finished = true
-	f.w.wait()
-	f.w.file.Close()
+	_ = f.w.close()
 	os.Remove(f.w.file.Name())
 }
 

@@ -11,12 +11,13 @@
 //
 // A segment ends with a mark that says so. That mark is written once the next segment's name is durable,
 // and the next segment stays empty until the mark is synced. So only the last segment that is not empty
-// can be torn, and the loss of a whole segment is noticed.
+// can be torn, and the loss of a whole segment is noticed. Up to 512 KiB of zeros may follow a segment's records.
 package journal
 
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -117,11 +118,11 @@ func Prune(dir string, before uint64) error {
 	return nil
 }
 
-// Free gives the bytes that are available on the file system of dir, or 0 if it cannot tell.
+// Free gives the bytes that are available on the file system of dir. One that does not tell is taken to have plenty.
 func Free(dir string) int64 {
 	var fs unix.Statfs_t
-	if unix.Statfs(dir, &fs) != nil {
-		return 0
+	if unix.Statfs(dir, &fs) != nil || fs.Blocks == 0 {
+		return math.MaxInt64 / 2
 	}
 	return int64(fs.Bavail) * fs.Bsize
 }

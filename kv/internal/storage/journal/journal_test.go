@@ -243,7 +243,11 @@ func TestLastBatchTornInAnyOrder(t *testing.T) {
 	records := [][]byte{noise(100)}
 	old := l.batch(records...)
 	// A copy of the log inside a record holds marks, which must not count.
-	records = append(records, noise(300), old, noise(40_000), noise(2), noise(30_000), noise(700))
+	records = append(records, noise(300), old)
+	// The records are small, because Pebble searches a bad chunk for a flipped bit in quadratic time.
+	for i := range 70 {
+		records = append(records, noise(i*30))
+	}
 	whole := l.batch(records[1:]...)
 	for seed := range uint64(40) {
 		random, torn, first := rand.New(rand.NewPCG(seed, 0)), bytes.Clone(whole), len(whole)
@@ -328,6 +332,53 @@ func TestSegments(t *testing.T) {
 	holds(t, dir, 3)
 	recovers(t, dir, noise(1))
 	holds(t, dir, 3, []byte("more"))
+}
+
+func TestZerosAheadOfSmallBatchesAreNoDamage(t *testing.T) {
+	l := open(t, t.TempDir())
+	require.NoError(t, l.Reserve(MaxRecord, false))
+	var records [][]byte
+	var padded []byte
+	for i := range 9 {
+		records = append(records, noise(100+i))
+		padded = l.batch(records[i])
+	}
+	require.Greater(t, len(padded), len(zeros))
+	require.NoError(t, l.Rotate())
+	second := l.batch(noise(3))
+	first, dir := contents(t, l.dir, 1), t.TempDir()
+	require.Less(t, len(first), pageSize)
+
+	put(t, dir, 1, padded)
+	recovers(t, dir, records...)
+
+	// The segment has ended, and its zeros have not been cut off.
+	copy(padded, first)
+	put(t, dir, 1, padded)
+	put(t, dir, 2, second)
+	recovers(t, dir, append(records, noise(3))...)
+
+	padded[len(padded)-1] = 1
+	put(t, dir, 1, padded)
+	_, err := replay(dir, 1)
+	require.ErrorIs(t, err, ErrDamaged)
+}
+
+func TestATurnToTheNextSegmentOpensNothing(t *testing.T) {
+	l := open(t, t.TempDir())
+	l.batch(noise(1))
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	next, err := openSegment(l.dir, 2, 0)
+	require.NoError(t, err)
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
+	l.mu.Lock()
+	l.current, l.queue.entries = next, append(l.queue.entries, entry{next: next})
+	l.mu.Unlock()
+	l.Append(noise(2), nil)
+	err = l.Close()
+	require.NoError(t, errors.Join(err, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)))
+	holds(t, l.dir, 1, noise(1), noise(2))
 }
 
 // replace makes later calls on the file go to a device: /dev/full fails writes, and /dev/null syncs.

@@ -83,7 +83,7 @@ func Open(dir string, synced func(Position, error)) (*Log, error) {
 
 	// A crash can leave empty segments after the tail, and a checkpoint may name one. The log turns to them again.
 	l := &Log{dir: dir, wake: make(chan struct{}, 1), done: make(chan struct{}), used: tail == last && state.records > 0}
-	f := &flusher{dir: dir, synced: synced, state: state}
+	f := &flusher{synced: synced, state: state}
 	for number, size := tail, state.end; number <= last; number, size = number+1, 0 {
 		l.current, err = openSegment(dir, number, size)
 		if err != nil {
@@ -98,11 +98,15 @@ func Open(dir string, synced func(Position, error)) (*Log, error) {
 		}
 	}
 	if err == nil {
-		err = errors.Join(f.w.sync(), syncFolder(dir))
+		f.folder, err = os.Open(dir)
+	}
+	if err == nil {
+		err = errors.Join(f.w.sync(), f.folder.Sync())
 	}
 	if err != nil {
+		f.folder.Close()
 		l.queue.discard()
-		f.w.file.Close()
+		_ = f.w.close()
 		return nil, diskError(err)
 	}
 	go l.run(f)
@@ -240,7 +244,8 @@ func (l *Log) run(f *flusher) {
 	if err == nil {
 		err = f.finish()
 	}
-	f.segment.file.Close()
+	_ = f.w.close()
+	f.folder.Close()
 	q.discard()
 	if err != nil {
 		failure := diskError(err)
@@ -251,12 +256,13 @@ func (l *Log) run(f *flusher) {
 
 // A flusher is the state of the log's goroutine.
 type flusher struct {
-	dir     string
+	folder  *os.File // stays open, so that the log does not fail when the process is out of descriptors
 	synced  func(Position, error)
 	w       writer
 	segment *segment
 	state   segmentState
 	durable Position
+	small   int // how many batches in a row were
 	mark    [markSize]byte
 }
 
@@ -280,6 +286,11 @@ func (f *flusher) write(q *queue) error {
 			f.w.append(heads[:e.head], e.body)
 			heads = heads[e.head:]
 			charged += cost(e.head + len(e.body))
+		}
+		if f.small++; charged >= directMin/2 {
+			f.small = 0
+		} else if f.small > 4 {
+			f.segment.zeroAhead(f.w.offset())
 		}
 		if err := f.w.sync(); err != nil {
 			return err
@@ -328,7 +339,7 @@ func (f *flusher) writeMark(kind byte) {
 // turn ends the segment, releases the room that it did not use, and goes on in the next.
 func (f *flusher) turn(next *segment) error {
 	if !f.state.ended {
-		if err := errors.Join(syncFolder(f.dir), f.begin()); err != nil {
+		if err := errors.Join(f.folder.Sync(), f.begin()); err != nil {
 			return err
 		}
 		f.writeMark(markEnd)
@@ -354,7 +365,7 @@ func (f *flusher) finish() error {
 	if err := f.segment.file.Truncate(size); err != nil {
 		return err
 	}
-	f.segment.allocated = size
+	f.segment.allocated.Store(size)
 	_ = f.segment.allocate(size + fixedCost + slack) // The log is whole without it.
 	return nil
 }

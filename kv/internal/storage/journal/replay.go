@@ -97,7 +97,10 @@ func scan(ctx context.Context, dir string, number uint64, whole bool, take func(
 	case r.err != nil:
 		return s, r.err
 	case whole || s.ended:
-		damaged = !s.ended || s.end != size
+		// A crash can keep the zeros that were written ahead from being cut off.
+		rest := make([]byte, min(size-s.end, int64(len(zeros))+1))
+		_, err = file.ReadAt(rest, s.end)
+		damaged = err == nil && (!s.ended || !bytes.HasPrefix(zeros[:], rest))
 	case s.salt == nil:
 		damaged = size > after(0, headerSize)
 	default:

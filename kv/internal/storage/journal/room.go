@@ -25,15 +25,16 @@ const (
 // cost is the most that a record of n bytes adds to a segment, which is when it is alone in its batch.
 func cost(n int) int64 { return int64(markCost + n + (n/(blockSize-chunkHeader)+2)*chunkHeader) }
 
-// A segment is an open file of the log. Only the appender uses allocated and unbacked.
+// A segment is an open file of the log. Only the appender changes allocated, and uses unbacked.
 type segment struct {
 	file   *os.File
 	number uint64
 	// bound is the largest size that the records so far can give the file.
 	// Append adds each record's cost, and the writer takes back what the record did not use.
 	bound     atomic.Int64
-	allocated int64
-	unbacked  bool // the file system cannot preallocate, so allocated is only a count
+	allocated atomic.Int64
+	zeroed    int64 // where the zeros end that the log's goroutine has written
+	unbacked  bool  // the file system cannot preallocate, so allocated is only a count
 }
 
 // openSegment opens or makes a segment, and cuts it off at size.
@@ -46,7 +47,8 @@ func openSegment(dir string, number uint64, size int64) (*segment, error) {
 		file.Close()
 		return nil, err
 	}
-	s := &segment{file: file, number: number, allocated: size}
+	s := &segment{file: file, number: number}
+	s.allocated.Store(size)
 	s.bound.Store(size + fixedCost)
 	return s, nil
 }
@@ -54,14 +56,26 @@ func openSegment(dir string, number uint64, size int64) (*segment, error) {
 // allocate makes sure of the disk's blocks up to size, and leaves the file's length as it is.
 func (s *segment) allocate(size int64) error {
 	err := retry(func() error {
-		return unix.Fallocate(int(s.file.Fd()), unix.FALLOC_FL_KEEP_SIZE, s.allocated, size-s.allocated)
+		return unix.Fallocate(int(s.file.Fd()), unix.FALLOC_FL_KEEP_SIZE, s.allocated.Load(), size-s.allocated.Load())
 	})
 	s.unbacked = errors.Is(err, errors.ErrUnsupported)
 	if err != nil && !s.unbacked {
 		return &os.PathError{Op: "allocate", Path: s.file.Name(), Err: err}
 	}
-	s.allocated = size
+	s.allocated.Store(size)
 	return nil
+}
+
+// zeros is never written, and so takes no memory.
+var zeros [512 << 10]byte
+
+// zeroAhead writes zeros after the records' end, if that has passed the last ones, and there is room to spare.
+// A sync of records that replace zeros need not update the file's length and extents, which halves its time.
+func (s *segment) zeroAhead(end int64) {
+	if end > s.zeroed && end+int64(len(zeros)) <= s.allocated.Load() {
+		n, _ := s.file.WriteAt(zeros[:], end) // The records' own write reports a failed disk.
+		s.zeroed = end + int64(n)
+	}
 }
 
 // free gives the bytes on the disk that are not yet promised to the segment.
@@ -72,7 +86,7 @@ func (s *segment) free() int64 {
 	}
 	free := int64(fs.Bavail) * fs.Bsize
 	if stat := (unix.Stat_t{}); s.unbacked && unix.Fstat(int(s.file.Fd()), &stat) == nil {
-		free -= max(s.allocated-stat.Size, 0)
+		free -= max(s.allocated.Load()-stat.Size, 0)
 	}
 	return max(free, 0)
 }
@@ -88,27 +102,27 @@ func (l *Log) Reserve(n int, essential bool) error {
 		return tooLarge(n)
 	}
 	s := l.current
-	size := s.bound.Load() + cost(n) + slack
-	if size <= s.allocated {
+	size, allocated := s.bound.Load()+cost(n)+slack, s.allocated.Load()
+	if size <= allocated {
 		return nil
 	}
 
 	free := s.free()
 	var err error = unix.ENOSPC
-	if spare := free - headroom - (size - s.allocated); spare >= 0 {
-		err = s.allocate(size + min(max(s.allocated, minStep), maxStep, spare/8))
+	if spare := free - headroom - (size - allocated); spare >= 0 {
+		err = s.allocate(size + min(max(allocated, minStep), maxStep, spare/8))
 		if noRoom(err) { // A quota can be smaller than the free space.
 			err = s.allocate(size)
 		}
 	}
-	need := size - s.allocated + headroom
+	need := size - allocated + headroom
 	if noRoom(err) && essential {
 		need -= headroom + slack/2
 		if need <= 0 {
 			return nil
 		}
 		if need <= free {
-			err = s.allocate(s.allocated + need)
+			err = s.allocate(allocated + need)
 		}
 	}
 	if noRoom(err) {

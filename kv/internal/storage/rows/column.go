@@ -15,9 +15,6 @@ const (
 
 // A Column is an array of equal cells, in blocks of pool memory. Only its first block ever moves.
 type Column struct {
-	// Before, if set, is called before the bytes at an offset change.
-	Before func(offset int64, n int)
-
 	width, perBlock uint32
 	blocks          [][]byte
 	buffers         []core.Buffer
@@ -55,24 +52,17 @@ func (c *Column) free() {
 	c.blocks, c.buffers, c.room = nil, nil, 0
 }
 
+// trim gives back the blocks, after the first, that so many cells do not need.
+func (c *Column) trim(cells int) {
+	for last := len(c.blocks) - 1; last > 0 && c.room-int(c.perBlock) >= cells; last-- {
+		_ = c.buffers[last].Free() // They are freed here alone.
+		c.blocks, c.buffers, c.room = c.blocks[:last], c.buffers[:last], c.room-int(c.perBlock)
+	}
+}
+
 func (c *Column) bytes() int64 { return int64(c.room) * int64(c.width) }
 
-func (c *Column) cell(row uint32) []byte {
+// Cell returns a row's bytes where they lie.
+func (c *Column) Cell(row uint32) []byte {
 	return c.blocks[row/c.perBlock][row%c.perBlock*c.width:][:c.width]
-}
-
-// change is cell for a caller that writes it.
-func (c *Column) change(row uint32) []byte {
-	if c.Before != nil {
-		c.Before(int64(row)*int64(c.width), int(c.width))
-	}
-	return c.cell(row)
-}
-
-// Read fills p from an offset in the cells laid end to end.
-func (c *Column) Read(p []byte, offset int64) {
-	for block := int64(c.perBlock) * int64(c.width); len(p) > 0; {
-		n := copy(p, c.blocks[offset/block][offset%block:])
-		p, offset = p[n:], offset+int64(n)
-	}
 }

@@ -20,6 +20,7 @@ type segment struct {
 	slots  []slot
 	buffer core.Buffer
 	used   int
+	coming int  // counts, within reserve, the ids that will be put here
 	depth  uint // how many low bits its hashes share
 }
 
@@ -76,16 +77,30 @@ func (x *index) drop(g *segment) {
 	}
 }
 
-// insert adds an id that is absent. It changes nothing if it fails.
-func (x *index) insert(pool *mempool.Pool, id uint64, row uint32) error {
-	hash := x.hash(id)
-	for g, _ := x.start(hash); 5*g.used >= 4*len(g.slots); g, _ = x.start(hash) {
-		if err := x.grow(pool, g); err != nil {
-			return err
+// reserve makes room to put ids that are absent.
+func (x *index) reserve(pool *mempool.Pool, ids []uint64) error {
+	for {
+		for _, id := range ids {
+			g, _ := x.start(x.hash(id))
+			g.coming++
+		}
+		var full []*segment
+		for _, id := range ids {
+			g, _ := x.start(x.hash(id))
+			if g.coming > 0 && 5*(g.used+g.coming) > 4*len(g.slots) {
+				full = append(full, g)
+			}
+			g.coming = 0
+		}
+		if full == nil {
+			return nil
+		}
+		for _, g := range full {
+			if err := x.grow(pool, g); err != nil {
+				return err
+			}
 		}
 	}
-	x.put(slot{hash, row + 1})
-	return nil
 }
 
 func (x *index) grow(pool *mempool.Pool, old *segment) error {

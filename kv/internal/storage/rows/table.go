@@ -8,7 +8,6 @@ import (
 	"encoding/binary"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
@@ -80,35 +79,48 @@ func (t *Table) Bytes() int64 {
 	return total
 }
 
-// KeepState gives a table that has no state that of a kind, all zeros.
-func (t *Table) KeepState(kind optimize.Kind) error {
-	state := make([]Column, len(kind.States()))
-	for i := range state {
-		state[i] = newColumn(4 * t.Width)
-		if err := state[i].reserve(t.pool, t.rows); err != nil {
-			for j := range state {
-				state[j].free()
-			}
+// Reserve makes room for rows with these ids, which are absent, and for the state of a kind. That is all zeros
+// if the table had none, and counts once the caller sets Kind. If Reserve fails, or the room is not used, the caller calls Trim.
+func (t *Table) Reserve(ids []uint64, kind optimize.Kind) error {
+	rows := t.rows + len(ids)
+	if rows > MaxRows {
+		return core.Errorf(core.ErrLimit, "it would have %d rows there, and the limit is %d", rows, MaxRows).Fix("run more servers")
+	}
+	fresh := len(t.State)
+	for len(t.State) < len(kind.States()) {
+		t.State = append(t.State, newColumn(4*t.Width))
+	}
+	for i := range t.State {
+		if err := t.State[i].reserve(t.pool, rows); err != nil {
 			return err
 		}
-		for _, block := range state[i].blocks {
-			clear(block)
+		for j := 0; i >= fresh && j < len(t.State[i].blocks); j++ {
+			clear(t.State[i].blocks[j])
 		}
 	}
-	t.Kind, t.State = kind, state
-	return nil
+	if err := t.Values.reserve(t.pool, rows); err != nil {
+		return err
+	}
+	if err := t.IDs.reserve(t.pool, rows); err != nil {
+		return err
+	}
+	return t.index.reserve(t.pool, ids)
 }
 
-// Find appends each id's row to rows, and makes those that are new. If it fails, some are [Absent].
-func (t *Table) Find(rows []uint32, ids []byte) ([]uint32, error) {
-	first := len(rows)
-	rows = slices.Grow(rows, len(ids)/8)[:first+len(ids)/8]
-	t.lookUpAll(rows[first:], ids)
-	return rows, t.addAbsent(rows[first:], ids, func(int) {})
+// Trim gives back most of the room that Reserve has made, and that has not been used.
+func (t *Table) Trim() {
+	t.IDs.trim(t.rows)
+	t.Values.trim(t.rows)
+	for i := range t.State {
+		if t.State[i].trim(t.rows); t.Kind == optimize.SGD {
+			t.State[i].free()
+		}
+	}
+	t.State = t.State[:len(t.Kind.States())]
 }
 
-// lookUpAll changes nothing.
-func (t *Table) lookUpAll(rows []uint32, ids []byte) {
+// LookUp sets each element of rows to the row of an id, or to [Absent]. It changes nothing in the table.
+func (t *Table) LookUp(rows []uint32, ids []byte) {
 	for i := -2 * ahead; i < len(rows); i++ {
 		if later := i + 2*ahead; later < len(rows) {
 			g, at := t.index.start(t.index.hash(le.Uint64(ids[8*later:])))
@@ -118,7 +130,7 @@ func (t *Table) lookUpAll(rows []uint32, ids []byte) {
 			hash := t.index.hash(le.Uint64(ids[8*later:]))
 			g, at := t.index.start(hash)
 			if next := g.slots[g.probe(at, hash)].next; next != 0 {
-				prefetch(unsafe.Pointer(&t.IDs.cell(next - 1)[0]), 1)
+				prefetch(unsafe.Pointer(&t.IDs.Cell(next - 1)[0]), 1)
 			}
 		}
 		if i >= 0 {
@@ -127,62 +139,46 @@ func (t *Table) lookUpAll(rows []uint32, ids []byte) {
 	}
 }
 
-// addAbsent calls tried with the index of each that was absent.
-func (t *Table) addAbsent(rows []uint32, ids []byte, tried func(i int)) (err error) {
+// AddAbsent completes LookUp: it makes the rows that were absent, for which room has been reserved.
+func (t *Table) AddAbsent(rows []uint32, ids []byte) {
 	for i, row := range rows {
 		if row != Absent {
 			continue
 		}
-		// The id may have come earlier in the list too.
+		// The id may have come earlier too.
 		id := le.Uint64(ids[8*i:])
-		if rows[i] = t.lookUp(id); rows[i] == Absent && err == nil {
-			rows[i], err = t.add(id)
+		if rows[i] = t.lookUp(id); rows[i] == Absent {
+			rows[i] = t.add(id)
 		}
-		tried(i)
 	}
-	return err
 }
 
 func (t *Table) lookUp(id uint64) uint32 {
 	hash := t.index.hash(id)
 	for g, i := t.index.start(hash); ; i++ {
 		i = g.probe(i, hash)
-		if row := g.slots[i].next - 1; row == Absent || le.Uint64(t.IDs.cell(row)) == id {
+		if row := g.slots[i].next - 1; row == Absent || le.Uint64(t.IDs.Cell(row)) == id {
 			return row
 		}
 	}
 }
 
-func (t *Table) add(id uint64) (uint32, error) {
-	if t.rows == MaxRows {
-		return Absent, core.Errorf(core.ErrLimit, "it has %d rows there, which is the limit", t.rows).Fix("run more servers")
-	}
+func (t *Table) add(id uint64) uint32 {
 	row := uint32(t.rows)
-	err := t.Values.reserve(t.pool, t.rows+1)
-	if err == nil {
-		err = t.IDs.reserve(t.pool, t.rows+1)
+	for i := range t.State {
+		clear(t.State[i].Cell(row))
 	}
-	for i := 0; i < len(t.State) && err == nil; i++ {
-		if err = t.State[i].reserve(t.pool, t.rows+1); err == nil {
-			clear(t.State[i].cell(row))
-		}
-	}
-	if err == nil {
-		err = t.index.insert(t.pool, id, row)
-	}
-	if err != nil {
-		return Absent, err
-	}
-	le.PutUint64(t.IDs.cell(row), id)
-	t.Init.Fill(optimize.Floats(t.Values.cell(row)), id)
+	t.index.put(slot{t.index.hash(id), row + 1})
+	le.PutUint64(t.IDs.Cell(row), id)
+	t.Init.Fill(optimize.Floats(t.Values.Cell(row)), id)
 	t.rows++
-	return row, nil
+	return row
 }
 
 // warm asks for the row that comes some way after the ith.
 func (c *Column) warm(rows []uint32, i int) {
 	if i += ahead; i < len(rows) && rows[i] != Absent {
-		prefetch(unsafe.Pointer(&c.cell(rows[i])[0]), min(uintptr(c.width), 8*cacheLine))
+		prefetch(unsafe.Pointer(&c.Cell(rows[i])[0]), min(uintptr(c.width), 8*cacheLine))
 	}
 }
 
@@ -190,7 +186,7 @@ func (c *Column) warm(rows []uint32, i int) {
 func (c *Column) Set(rows []uint32, cells []byte) {
 	for i, row := range rows {
 		c.warm(rows, i)
-		copy(c.change(row), cells[i*int(c.width):])
+		copy(c.Cell(row), cells[i*int(c.width):])
 	}
 }
 
@@ -201,9 +197,9 @@ func (t *Table) Apply(step optimize.Step, withState bool, rows []uint32, gradien
 		var state [optimize.MaxStates][]byte
 		for j := 0; withState && j < len(t.State); j++ {
 			t.State[j].warm(rows, i)
-			state[j] = t.State[j].change(row)
+			state[j] = t.State[j].Cell(row)
 		}
 		t.Values.warm(rows, i)
-		step.Apply(t.Values.change(row), gradients[i*size:][:size], state)
+		step.Apply(t.Values.Cell(row), gradients[i*size:][:size], state)
 	}
 }

@@ -32,12 +32,29 @@ func idsOf(count int, id func(int) uint64) (ids []byte) {
 	return ids
 }
 
+// find returns each id's row, and makes those that are new.
+func (t *Table) find(ids []byte) ([]uint32, error) {
+	rows := make([]uint32, len(ids)/8)
+	t.LookUp(rows, ids)
+	var absent []uint64
+	for i, row := range rows {
+		if row == Absent {
+			absent = append(absent, le.Uint64(ids[8*i:]))
+		}
+	}
+	err := t.Reserve(absent, t.Kind)
+	if err == nil {
+		t.AddAbsent(rows, ids)
+	}
+	return rows, err
+}
+
 // So many ids split the index, and some of them share a hash.
 func TestEachIDKeepsItsRow(t *testing.T) {
 	const count = 1_000_000
 	table, ids := start(t, 1, 0), idsOf(count, func(i int) uint64 { return uint64(i) << 32 })
 	for range 2 {
-		rows, err := table.Find(nil, ids)
+		rows, err := table.find(ids)
 		require.NoError(t, err)
 		require.True(t, slices.IsSorted(rows) && len(slices.Compact(rows)) == count && table.Rows() == count)
 	}
@@ -46,16 +63,18 @@ func TestEachIDKeepsItsRow(t *testing.T) {
 }
 
 func TestAFullTableKeepsWhatItHas(t *testing.T) {
-	table, ids := start(t, 3, 1<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
-	rows, err := table.Find(nil, ids)
+	table, ids := start(t, 3, 2<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
+	_, err := table.find(ids[:8*30_000])
+	require.NoError(t, err)
+	_, err = table.find(ids)
 	require.ErrorIs(t, err, core.ErrPoolLimit)
-	require.ErrorIs(t, table.KeepState(optimize.Adam), core.ErrPoolLimit)
-	assert.Equal(t, int(table.Rows()), slices.Index(rows, Absent))
-	got, want := make([]byte, 12*len(rows)), make([]float32, 3*len(rows))
-	found := make([]uint32, len(ids)/8)
+	require.ErrorIs(t, table.Reserve(nil, optimize.Adam), core.ErrPoolLimit)
+	table.Trim()
+	assert.Empty(t, table.State)
+	got, want, found := make([]byte, 12*100_000), make([]float32, 3*100_000), make([]uint32, 100_000)
 	table.Read(got, found, ids)
-	table.ReadAbsent(got, found, ids)
-	for id := range rows {
+	assert.Equal(t, int(table.Rows()), slices.Index(found, Absent))
+	for id := range found {
 		table.Init.Fill(want[3*id:][:3], uint64(id))
 	}
 	assert.True(t, slices.Equal(want, optimize.Floats(got)))
@@ -73,13 +92,12 @@ func TestFirstValuesAreFixed(t *testing.T) {
 func BenchmarkPull(b *testing.B) {
 	const count, batch = 10_000_000, 2048
 	table := start(b, 64, 0)
-	_, err := table.Find(nil, idsOf(count, func(i int) uint64 { return uint64(i) }))
+	_, err := table.find(idsOf(count, func(i int) uint64 { return uint64(i) }))
 	require.NoError(b, err)
 	out, all := make([]byte, 256*batch), idsOf(1000*batch, func(int) uint64 { return rand.Uint64N(count) })
 	for i := 0; b.Loop(); i++ {
 		found := make([]uint32, len(all[i%1000*8*batch:][:8*batch])/8)
 		table.Read(out, found, all[i%1000*8*batch:][:8*batch])
-		table.ReadAbsent(out, found, all[i%1000*8*batch:][:8*batch])
 	}
 	b.ReportMetric(float64(b.Elapsed())/float64(b.N*batch), "ns/row")
 }

@@ -1,0 +1,202 @@
+package storage
+
+import (
+	"encoding/binary"
+	"errors"
+	"math"
+
+	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/optimize"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
+	"github.com/pinion-ps/pinion/kv/internal/wire"
+)
+
+// This file is the stored format of the log's records and of a checkpoint's. docs/internals/storage.md describes it.
+// It shares no number with the protocol, which may change from one release to the next.
+
+// A record's first byte is its kind.
+const (
+	recordChange  = 'c'
+	recordPiece   = 'p'
+	recordCommit  = '+'
+	recordDrop    = '-'
+	recordSession = 's'
+	recordCut     = '|'
+
+	recordDeleted = 'D'
+	recordTensor  = 'T'
+	recordValues  = 'V'
+	recordState   = 'S'
+	recordRows    = 'R'
+)
+
+// What a change does.
+const (
+	modeAdd    = 'a'
+	modeSet    = 's'
+	modeStep   = 'g'
+	modeDelete = 'd'
+)
+
+var errRecord = errors.New("a record describes what cannot be")
+
+func appendNumbers(b []byte, numbers ...uint64) []byte {
+	for _, n := range numbers {
+		b = binary.AppendUvarint(b, n)
+	}
+	return b
+}
+
+func appendText(b []byte, text string) []byte {
+	return append(binary.AppendUvarint(b, uint64(len(text))), text...)
+}
+
+func number(flag bool) uint64 {
+	if flag {
+		return 1
+	}
+	return 0
+}
+
+// A decoder reads a record. After it has met something wrong, it gives zeros.
+type decoder struct {
+	rest []byte
+	bad  bool
+}
+
+func (d *decoder) require(ok bool) { d.bad = d.bad || !ok }
+
+func (d *decoder) number() uint64 {
+	n, length := binary.Uvarint(d.rest)
+	if d.require(length > 0); d.bad {
+		return 0
+	}
+	d.rest = d.rest[length:]
+	return n
+}
+
+// below is a number that must be below a bound.
+func (d *decoder) below(bound int64) int64 {
+	n := d.number()
+	if d.require(n < uint64(bound)); d.bad {
+		return 0
+	}
+	return int64(n)
+}
+
+func (d *decoder) text() []byte {
+	n := d.below(wire.MaxKeyLength + 1)
+	if d.require(n <= int64(len(d.rest))); d.bad {
+		return nil
+	}
+	text := d.rest[:n]
+	d.rest = d.rest[n:]
+	return text
+}
+
+func appendTx(b []byte, kind byte, t *Batch) []byte {
+	return appendNumbers(append(b, kind), t.ID.Client, uint64(t.ID.Slot), t.ID.Seq, number(t.Solo))
+}
+
+func (d *decoder) tx() (id wire.TxID, solo bool) {
+	return wire.TxID{Client: d.number(), Slot: uint32(d.below(wire.MaxRequests)), Seq: d.number()}, d.number() != 0
+}
+
+func appendSpec(b []byte, spec wire.Spec) []byte {
+	b = appendNumbers(appendText(b, spec.DType.String()), uint64(len(spec.Shape)))
+	for _, dim := range spec.Shape {
+		b = appendNumbers(b, uint64(dim))
+	}
+	return b
+}
+
+func (d *decoder) spec() (spec wire.Spec, size int64) {
+	spec.DType, _ = dtype.Parse(string(d.text()))
+	for range d.below(math.MaxUint8 + 1) {
+		spec.Shape = append(spec.Shape, d.below(math.MaxInt64))
+	}
+	size, err := spec.DType.Size(spec.Shape)
+	d.require(err == nil && size <= wire.MaxTensorSize)
+	return spec, size
+}
+
+func (d *decoder) optimizer() (kind optimize.Kind) {
+	if d.require(kind.UnmarshalText(d.text()) == nil); d.bad {
+		return optimize.SGD
+	}
+	return kind
+}
+
+func appendInit(b []byte, init rows.Init) []byte {
+	return appendNumbers(b, uint64(init.Kind), uint64(math.Float32bits(init.Scale)), init.Seed)
+}
+
+func (d *decoder) init() rows.Init {
+	init := rows.Init{Kind: rows.InitKind(d.below(math.MaxUint8)), Scale: math.Float32frombits(uint32(d.number())), Seed: d.number()}
+	d.require(init.Check() == nil)
+	return init
+}
+
+// appendChange appends what follows the transaction and the index in a change's record.
+func appendChange(b []byte, c *Change) []byte {
+	mode := uint64(modeAdd)
+	switch {
+	case c.Op == wire.Delete:
+		b = appendNumbers(b, modeDelete)
+		for _, key := range c.keys {
+			b = appendText(b, key)
+		}
+		return b
+	case c.Steps():
+		mode = modeStep
+	case c.Flags.Has(wire.FlagSet):
+		mode = modeSet
+	}
+	b = appendSpec(appendText(appendNumbers(b, mode), c.Name), c.Spec)
+	b = appendNumbers(b, uint64(c.Offset), uint64(c.Length), number(c.Op.Rows()))
+	if c.Op.Rows() {
+		b = appendNumbers(appendInit(b, c.Init), number(c.Flags.Has(wire.FlagFirst)))
+	}
+	if r := &c.Rule; c.Steps() {
+		b = appendText(b, r.Kind.String())
+		for _, setting := range [...]float64{r.LearningRate, r.Beta1, r.Beta2, r.Epsilon, r.WeightDecay} {
+			b = appendNumbers(b, math.Float64bits(setting))
+		}
+	}
+	return b
+}
+
+// change returns the request that made one, and its payload if it is a Delete.
+func (d *decoder) change() (r wire.Request, payload []byte) {
+	mode := d.number()
+	if mode == modeDelete {
+		for len(d.rest) > 0 && !d.bad {
+			payload = wire.AppendKey(payload, string(d.text()))
+		}
+		return wire.Request{Op: wire.Delete}, payload
+	}
+	r = wire.Request{Op: wire.Push, Key: d.text()}
+	r.Spec, _ = d.spec()
+	r.Offset, r.Length = d.below(math.MaxInt64), d.below(math.MaxInt64)
+	if d.number() != 0 {
+		r.Op, r.Init, r.Flags = wire.PushRows, d.init(), wire.Flags(d.below(2))*wire.FlagFirst
+	}
+	switch mode {
+	case modeSet:
+		r.Flags |= wire.FlagSet
+	case modeStep:
+		setting := func() float64 { return math.Float64frombits(d.number()) }
+		r.Flags |= wire.FlagStep
+		r.Rule = optimize.Rule{Kind: d.optimizer(), LearningRate: setting(), Beta1: setting(), Beta2: setting(), Epsilon: setting(), WeightDecay: setting()}
+	default:
+		d.require(mode == modeAdd)
+	}
+	d.require(r.Measure())
+	return r, nil
+}
+
+// appendHead begins a record of so many rows of a table, as it was when it was frozen.
+func (t *table) appendHead(b []byte, key string, count int) []byte {
+	b = appendInit(appendNumbers(appendText(append(b, recordRows), key), uint64(t.Width)), t.Init)
+	return appendNumbers(appendText(b, t.frozenKind.String()), t.frozenSteps, uint64(count))
+}

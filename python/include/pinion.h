@@ -26,7 +26,7 @@ typedef enum pinion_kind {
 	PINION_TIMEOUT,     /* the context's time ran out, or the job did not come together */
 	PINION_CANCELLED,   /* by the context's function */
 	PINION_MISMATCH,    /* a type or shape differs from the stored one, or from another process's */
-	PINION_UNKNOWN_KEY, /* nothing, or not all of it, has been pushed to the key */
+	PINION_UNKNOWN_KEY, /* the key is not stored */
 	PINION_ABANDONED,   /* another process gave the call up */
 	PINION_PEER_LEFT,   /* a process that was needed has closed */
 	PINION_PEER_LOST,   /* it was killed, or cut off */
@@ -36,14 +36,15 @@ typedef enum pinion_kind {
 	PINION_GPU,         /* the GPU or its driver failed */
 	PINION_CLOSED,      /* the node is */
 	PINION_FORKED,
-	PINION_ROLLED_BACK, /* a server was lost, and the store went back to a checkpoint; later calls work */
+	PINION_ROLLED_BACK, /* with "durability=checkpoint", a server was lost, and the store went back to one; later calls work */
 	PINION_REGROUPING,  /* a worker that was needed has called pinion_regroup */
-	PINION_CHECKPOINT   /* one could not be written, or is damaged */
+	PINION_CHECKPOINT,  /* one could not be written, or is damaged */
+	PINION_LOST         /* the key or table was on a server without "data" that was replaced; set it again, or delete it */
 } pinion_kind;
 
 typedef struct pinion_error {
 	pinion_kind kind;
-	int partial;        /* a push may have changed some values */
+	int partial;        /* the write's outcome is unknown: it was applied wholly or not at all. If 0, nothing was applied. */
 	int quarantined;    /* a peer may still touch the call's pool buffers: free them rather than reuse them */
 	const char *cause;  /* what was tried, with the numbers */
 	const char *remedy; /* the way out; may be empty */
@@ -129,11 +130,12 @@ typedef enum pinion_role {
  *
  * settings is NULL, or a list that ends with NULL. Each is "NAME=VALUE", named as the flags of
  * kvserver: "scheduler=node0:7070", "rank=1", "gpu=0". A scheduler takes "listen", "workers",
- * "servers" and "groups", and a server "data". The PINION_ variables, their file and the launcher supply the rest.
+ * "servers" and "groups", and a server "data" and "durability".
+ * The PINION_ variables, their file and the launcher supply the rest.
  */
 pinion_error *pinion_open(const pinion_context *context, pinion_role role, const char *const *settings, pinion_node *node);
 
-/* Leaves the job. Calls that have not finished fail, and must still be waited for. A server with "data" first has a checkpoint written. */
+/* Leaves the job, or aborts a transaction. Calls that have not finished fail, and must still be waited for. A server with "data" loses nothing. */
 pinion_error *pinion_close(pinion_node node);
 
 typedef struct pinion_info {
@@ -169,6 +171,8 @@ pinion_error *pinion_await_end(const pinion_context *context, pinion_node node);
  *
  * With later NULL, a function returns when its call has finished. Otherwise it only starts the
  * call, and the tensors' memory must be left alone until pinion_wait has returned.
+ *
+ * A call that writes happens wholly or not at all, whatever its keys and servers.
  */
 
 typedef uint64_t pinion_call;
@@ -204,7 +208,7 @@ pinion_error *pinion_step(const pinion_context *context, pinion_node node, const
 
 typedef enum pinion_init { PINION_ZEROS, PINION_UNIFORM /* from -scale to scale */, PINION_NORMAL /* with the deviation scale */ } pinion_init;
 
-/* Rows of float32 by id. The table and each row are made on first use. Every call gives the same description. */
+/* Rows of float32 by id. The table and each row are stored when they are first written. Every call gives the same description. */
 typedef struct pinion_table {
 	const char *key;
 	size_t key_size; /* 0 if the key ends with a NUL */
@@ -214,7 +218,10 @@ typedef struct pinion_table {
 	uint64_t seed;
 } pinion_table;
 
-/* Fills rows, which has count x width elements. ids and rows are host memory, here and below. */
+/*
+ * Fills rows, which has count x width elements. A row that was never written has its first value, and is not
+ * stored by this. ids and rows are host memory, here and below.
+ */
 pinion_error *pinion_pull_rows(const pinion_context *context, pinion_node node, const pinion_table *table, const uint64_t *ids, size_t count,
 			       float *rows, pinion_call *later);
 
@@ -224,6 +231,19 @@ pinion_error *pinion_push_rows(const pinion_context *context, pinion_node node, 
 
 /* Lists the tables as JSON: [{"key": "t", "width": 8, "init": 2, "scale": 0.1, "seed": 0, "rows": 5}]. The caller calls free(). */
 pinion_error *pinion_tables(const pinion_context *context, pinion_node node, char **json);
+
+/*
+ * Gives a transaction on a client or a worker: a node that takes the calls above, from any thread. Its writes are staged,
+ * and happen wholly or not at all at pinion_commit. Its reads see the store without them, and a pull of a key that it has
+ * written is PINION_INVALID. End it with pinion_commit, or abort it with pinion_close.
+ */
+pinion_error *pinion_begin(pinion_node node, pinion_node *transaction);
+
+/*
+ * Waits for the transaction's calls, and applies its writes. If one of them has failed, it fails and applies none.
+ * Whatever the result, the transaction has ended. Calls that were only started must still be given to pinion_wait.
+ */
+pinion_error *pinion_commit(const pinion_context *context, pinion_node transaction);
 
 /* Gives each tensor of out the sum, or the mean, of all workers' tensors at that index of in. They may be the same. */
 pinion_error *pinion_push_pull(const pinion_context *context, pinion_node node, int mean, const pinion_tensor *in, const pinion_tensor *out,

@@ -21,6 +21,8 @@ type call struct {
 	handle  kv.Handle
 	request *request // that it answers
 
+	transaction *transaction // in which it writes
+
 	traces   []kv.Trace
 	tracesTo *C.pinion_trace
 }
@@ -40,17 +42,25 @@ func (c *call) recycle() {
 	if c.waiter.end(); c.request != nil {
 		spareRequests.Put(c.request)
 	}
-	c.handle, c.request, c.tracesTo = kv.Handle{}, nil, nil
+	c.handle, c.request, c.transaction, c.tracesTo = kv.Handle{}, nil, nil, nil
 	spareCalls.Put(c)
 }
 
+// writer is asClient for a call that writes.
+func (c *call) writer(n C.pinion_node) (client *kv.Client, err error) {
+	client, c.transaction, err = asWriter(n)
+	return client, err
+}
+
 // run starts the call unless there is an error, and then finishes it or gives it a number.
-// A start that fails has done nothing, so it can be made again.
+// A start that fails has done nothing, so it can be made again. In a transaction it would
+// fail the commit, so there it is made once, with all the time that the caller allows.
 func (c *call) run(err error, later *C.pinion_call, start func(context.Context) (kv.Handle, error)) *C.pinion_error {
-	if err == nil {
+	once := err == nil && c.transaction != nil
+	if err == nil && !once {
 		c.handle, err = start(&c.waiter)
 	}
-	if c.waiter.unfinished(err) {
+	if once || c.waiter.unfinished(err) {
 		err = c.waiter.long(func(ctx context.Context) (err error) {
 			c.handle, err = start(ctx)
 			return err
@@ -58,6 +68,7 @@ func (c *call) run(err error, later *C.pinion_call, start func(context.Context) 
 	}
 	switch {
 	case err != nil:
+		c.transaction.note(err)
 		c.recycle()
 		return fail(err)
 	case later == nil:
@@ -66,6 +77,7 @@ func (c *call) run(err error, later *C.pinion_call, start func(context.Context) 
 	c.waiter.end()
 	number, err := calls.add(c)
 	if *later = C.pinion_call(number); err != nil {
+		c.transaction.note(err)
 		_ = c.handle.Wait(ended)
 	}
 	return fail(err)
@@ -129,7 +141,7 @@ func pushMode(set C.int) kv.PushMode {
 //export goPush
 func goPush(from *C.pinion_context, n C.pinion_node, set C.int, first *C.pinion_tensor, count C.size_t, later *C.pinion_call) *C.pinion_error {
 	c, mode := newCall(from), pushMode(set)
-	client, err := asClient(n)
+	client, err := c.writer(n)
 	if err == nil {
 		c.in, err = tensors(c.in, first, count)
 	}

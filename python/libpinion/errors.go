@@ -23,6 +23,7 @@ var kinds = []struct {
 	{C.PINION_CHECKPOINT, []error{kv.ErrCheckpoint}},
 	{C.PINION_REGROUPING, []error{kv.ErrRegrouping}},
 	{C.PINION_GPU, []error{core.ErrGPU}},
+	{C.PINION_LOST, []error{kv.ErrLost}},
 	{C.PINION_MISMATCH, []error{kv.ErrMismatch}},
 	{C.PINION_UNKNOWN_KEY, []error{kv.ErrUnknownKey, kv.ErrIncomplete}},
 	{C.PINION_ABANDONED, []error{kv.ErrAbandoned, core.ErrRevoked}},

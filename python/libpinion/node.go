@@ -30,6 +30,8 @@ type node struct {
 	worker    *kv.Worker
 	service   *kv.Service
 	responder *kv.Responder
+
+	transaction *transaction // to which client belongs
 }
 
 var nodes = table[*node]{what: "node"}
@@ -48,8 +50,10 @@ func as[T any](number C.pinion_node, role string, side func(*node) *T) (*T, erro
 
 func asNode(n C.pinion_node) (*node, error) { return as(n, "node", func(n *node) *node { return n }) }
 
+const clientRole = "worker, a client or a transaction"
+
 func asClient(n C.pinion_node) (*kv.Client, error) {
-	return as(n, "worker or a client", func(n *node) *kv.Client { return n.client })
+	return as(n, clientRole, func(n *node) *kv.Client { return n.client })
 }
 
 func asWorker(n C.pinion_node) (*kv.Worker, error) {
@@ -191,6 +195,10 @@ func (n *node) open(ctx context.Context, role C.pinion_role, s setup) (err error
 }
 
 func (n *node) close() error {
+	if n.transaction != nil {
+		n.transaction.Abort()
+		return nil
+	}
 	if n.client != nil {
 		return n.client.Close()
 	}
@@ -210,11 +218,16 @@ func goOpen(from *C.pinion_context, role C.pinion_role, given **C.char, out *C.p
 	if err != nil {
 		return fail(err)
 	}
+	return fail(n.give(out))
+}
+
+// give numbers an open node for the caller, or else closes it.
+func (n *node) give(out *C.pinion_node) error {
 	number, err := nodes.add(n)
 	if *out = C.pinion_node(number); err != nil {
 		err = errors.Join(err, n.close())
 	}
-	return fail(err)
+	return err
 }
 
 //export goClose

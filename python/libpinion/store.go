@@ -62,14 +62,19 @@ func goTables(from *C.pinion_context, n C.pinion_node, out **C.char) *C.pinion_e
 
 //export goDelete
 func goDelete(from *C.pinion_context, n C.pinion_node, first *C.pinion_tensor, count C.size_t) *C.pinion_error {
+	client, transaction, err := asWriter(n)
 	if count > kv.MaxKeys || count > 0 && first == nil {
-		return fail(invalid("%d keys cannot lie at %p", count, first))
+		err = invalid("%d keys cannot lie at %p", count, first)
+	}
+	if err != nil {
+		transaction.note(err)
+		return fail(err)
 	}
 	var keys []string
 	for _, t := range unsafe.Slice(first, count) {
 		keys = append(keys, key(t.key, t.key_size, ""))
 	}
-	return fail(ask(from, n, func(ctx context.Context, client *kv.Client) error { return client.Delete(ctx, keys...) }))
+	return fail(block(from, func(ctx context.Context) error { return client.Delete(ctx, keys...) }))
 }
 
 //export goCheckpoint
@@ -96,7 +101,7 @@ func optimizer(given *C.pinion_optimizer) (o kv.Optimizer, err error) {
 //export goStep
 func goStep(from *C.pinion_context, n C.pinion_node, given *C.pinion_optimizer, first *C.pinion_tensor, count C.size_t, later *C.pinion_call) *C.pinion_error {
 	c := newCall(from)
-	client, err := asClient(n)
+	client, err := c.writer(n)
 	o, bad := optimizer(given)
 	if err = errors.Join(err, bad); err == nil {
 		c.in, err = tensors(c.in, first, count)
@@ -132,7 +137,7 @@ func goPushRows(from *C.pinion_context, n C.pinion_node, t *C.pinion_table, set 
 	values *C.float, later *C.pinion_call,
 ) *C.pinion_error {
 	c := newCall(from)
-	client, closed := asClient(n)
+	client, closed := c.writer(n)
 	ids, rows, err := c.rows(t, first, count, values)
 	return c.run(errors.Join(closed, err), later, func(ctx context.Context) (kv.Handle, error) {
 		if given == nil {

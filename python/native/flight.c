@@ -3,12 +3,14 @@
 #include "native.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #define FLIGHT "pinion.flight"
 
 static void land(flight *f) {
 	for (size_t i = 0; i < f->count; i++)
 		let_go(&f->holds[i]);
+	Py_XDECREF(f->lease);
 	PyMem_Free(f);
 }
 
@@ -90,7 +92,8 @@ int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unn
 	Py_XDECREF(out);
 	if (!(l->flight = f))
 		return -1;
-	l->later = last[2] == Py_True ? &f->call : NULL;
+	f->lease = last[2] == Py_False ? NULL : Py_NewRef(last[2]);
+	l->later = f->lease ? &f->call : NULL;
 	return 0;
 }
 
@@ -98,8 +101,31 @@ int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unn
 static flight *dropped, **dropped_end = &dropped;
 static size_t dropped_count;
 
-static void abandon(flight *f) {
-	f->next = NULL, *dropped_end = f, dropped_end = &f->next, dropped_count++;
+// While there are any, a thread looks at them this often.
+#define TEND_EVERY_US 20000
+static int tending;
+
+static PyObject *tend(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
+	while (dropped) {
+		PyThreadState *thread = PyEval_SaveThread();
+		usleep(TEND_EVERY_US);
+		PyEval_RestoreThread(thread);
+		reap(SIZE_MAX);
+	}
+	tending = 0;
+	Py_RETURN_NONE;
+}
+
+// It uses _thread, because threading takes locks that a destructor's thread may hold. If it fails, later calls still reap.
+static void start_tending(void) {
+	static PyMethodDef definition = {"tend", tend, METH_NOARGS, NULL};
+	tending = 1;
+	PyObject *module = PyImport_ImportModule("_thread");
+	PyObject *thread = module ? PyObject_CallMethod(module, "start_new_thread", "N()", PyCFunction_New(&definition, NULL)) : NULL;
+	if (!thread)
+		tending = 0, PyErr_Clear();
+	Py_XDECREF(thread);
+	Py_XDECREF(module);
 }
 
 static void warn(pinion_error *error) {
@@ -108,23 +134,35 @@ static void warn(pinion_error *error) {
 	lib.free_error(error);
 }
 
+// abandon ends a call that nobody will wait for, or lists it if it has not finished. It leaves a pending exception as it is.
+static void abandon(flight *f) {
+	PyObject *type, *value, *traceback;
+	PyErr_Fetch(&type, &value, &traceback);
+	int finished = 1;
+	lib.free_error(lib.poll(f->call, &finished));
+	if (finished) {
+		warn(lib.wait(NULL, f->call));
+		land(f);
+	} else {
+		f->next = NULL, *dropped_end = f, dropped_end = &f->next, dropped_count++;
+		if (!tending)
+			start_tending();
+	}
+	PyErr_Restore(type, value, traceback);
+}
+
 void reap(size_t most) {
 	for (most = most < dropped_count ? most : dropped_count; most > 0 && dropped; most--) {
 		flight *f = dropped;
 		if (dropped_count--, !(dropped = f->next))
 			dropped_end = &dropped;
-		int finished = 1;
-		lib.free_error(lib.poll(f->call, &finished));
-		if (finished)
-			warn(lib.wait(NULL, f->call)), land(f);
-		else
-			abandon(f);
+		abandon(f);
 	}
 }
 
-// A capsule's context is its flight, until someone waits for it.
+// A capsule's context is its flight, until someone waits for it. One that lasts until the program's end is left alone.
 static void drop_flight(PyObject *capsule) {
-	if (PyCapsule_GetContext(capsule))
+	if (PyCapsule_GetContext(capsule) && Py_IsInitialized())
 		abandon(PyCapsule_GetContext(capsule));
 }
 

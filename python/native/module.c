@@ -11,6 +11,11 @@ static PyObject *py_setup(PyObject *Py_UNUSED(module), PyObject *args) {
 	Py_RETURN_NONE;
 }
 
+static PyObject *py_reap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+	reap(SIZE_MAX);
+	Py_RETURN_NONE;
+}
+
 // It gives (node, rank, workers, servers, address).
 static PyObject *py_open(PyObject *Py_UNUSED(module), PyObject *args) {
 	int role;
@@ -52,13 +57,15 @@ static PyObject *take_text(int failed, char **text) {
 	return result;
 }
 
-ON_NODE(close, if (BLOCK(&b, lib.close(node))) return NULL; reap(SIZE_MAX); Py_RETURN_NONE;)
+ON_NODE(close, return NONE_UNLESS(BLOCK(&b, lib.close(node)));)
 ON_NODE(barrier, return NONE_UNLESS(BLOCK(&b, lib.barrier(&b.context, node, number)));)
 ON_NODE(await_start, return NONE_UNLESS(BLOCK(&b, lib.await_start(&b.context, node)));)
 ON_NODE(await_end, return NONE_UNLESS(BLOCK(&b, lib.await_end(&b.context, node)));)
 ON_NODE(stats, char *json = NULL; return take_text(BLOCK(&b, lib.stats(node, &json)), &json);)
 ON_NODE(stored, char *json = NULL; return take_text(BLOCK(&b, lib.list(&b.context, node, &json)), &json);)
 
+ON_NODE(begin, pinion_node transaction; return BLOCK(&b, lib.begin(node, &transaction)) ? NULL : PyLong_FromUnsignedLongLong(transaction);)
+ON_NODE(commit, return NONE_UNLESS(BLOCK(&b, lib.commit(&b.context, node)));)
 ON_NODE(tables, char *json = NULL; return take_text(BLOCK(&b, lib.tables(&b.context, node, &json)), &json);)
 ON_NODE(checkpoint, uint64_t version; return BLOCK(&b, lib.checkpoint(&b.context, node, &version)) ? NULL : PyLong_FromUnsignedLongLong(version);)
 
@@ -87,8 +94,8 @@ static PyObject *py_queue_flag(PyObject *Py_UNUSED(module), PyObject *args) {
 #define QUICK(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
 
 static PyMethodDef functions[] = {
-	PLAIN(setup), PLAIN(open), PLAIN(close), PLAIN(barrier), PLAIN(await_start), PLAIN(await_end), PLAIN(stats), PLAIN(stored),
-	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(delete),
+	PLAIN(setup), PLAIN(reap), PLAIN(open), PLAIN(close), PLAIN(barrier), PLAIN(await_start), PLAIN(await_end), PLAIN(stats), PLAIN(stored),
+	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(delete), PLAIN(begin), PLAIN(commit),
 	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),
 	QUICK(next_batch), QUICK(respond), QUICK(refuse),

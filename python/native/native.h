@@ -14,7 +14,7 @@
 #define FUNCTIONS(X) \
 	X(free_error) X(alloc) X(free) X(copy) X(open) X(close) X(describe) X(stats) X(barrier) X(await_start) X(await_end) X(wait) X(poll) \
 	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(map_flag) X(queue_flag) \
-	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables)
+	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables) X(begin) X(commit)
 
 // The library is opened when it is first needed, so that a process may fork until then.
 extern struct library {
@@ -97,6 +97,7 @@ Tensor *new_tensor(pinion_tensor *t);
 // A flight is what a call holds until it has finished.
 typedef struct flight {
 	struct flight *next; // among those that were dropped
+	PyObject *lease;     // keeps the node open
 	pinion_call call;
 	size_t count, room, trace_count;
 	pinion_tensor *tensors;
@@ -104,7 +105,7 @@ typedef struct flight {
 	hold holds[];
 } flight;
 
-// Every call ends with the same three arguments: after, timeout and later.
+// Every call ends with the same three arguments: after, timeout and later. That is False, or what a started call keeps alive.
 typedef struct {
 	flight *flight;
 	size_t first_count;

@@ -71,6 +71,28 @@ int main(void) {
 	if (rows[0] != -8 || rows[1] != -12)
 		return printf("the row is %g, %g\n", rows[0], rows[1]);
 
+	pinion_node transaction, inner;
+	FAILS(INVALID, pinion_begin(worker, NULL));
+	FAILS(INVALID, pinion_begin(server, &transaction));
+	FAILS(INVALID, pinion_commit(NULL, worker));
+	OK(pinion_begin(worker, &transaction));
+	FAILS(INVALID, pinion_begin(transaction, &inner));
+	FAILS(INVALID, pinion_barrier(NULL, transaction, 0));
+	OK(pinion_push(NULL, transaction, 0, &good, 1, NULL));
+	OK(pinion_close(transaction));
+	FAILS(CLOSED, pinion_commit(NULL, transaction));
+	OK(pinion_begin(worker, &transaction));
+	OK(pinion_push(NULL, transaction, 0, &good, 1, NULL));
+	FAILS(INVALID, pinion_push(NULL, transaction, 0, &bad[1], 1, NULL));
+	FAILS(INVALID, pinion_commit(NULL, transaction));
+	OK(pinion_begin(worker, &transaction));
+	OK(pinion_push(NULL, transaction, 0, &good, 1, NULL));
+	OK(pinion_commit(NULL, transaction));
+	FAILS(CLOSED, pinion_push(NULL, transaction, 0, &good, 1, NULL));
+	OK(pinion_pull(NULL, worker, &good, 1, NULL));
+	if (values[0] != 1)
+		return printf("%g of three transactions were applied\n", values[0]);
+
 	int asked = 0;
 	pinion_call call;
 	pinion_request request;

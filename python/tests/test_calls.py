@@ -83,9 +83,12 @@ def test_settings(start, monkeypatch):
 
 
 def test_a_dropped_call_that_fails_warns(worker):
-    worker.start_pull({"absent": ramp(3)})
-    with pytest.warns(RuntimeWarning, match="handle was dropped"):
+    def drop():
+        worker.start_pull({"absent": ramp(3)})
         worker.close()
+
+    with pytest.warns(RuntimeWarning, match="handle was dropped"):
+        drop()
 
 
 def test_waiting_releases_the_gil(start):

@@ -15,7 +15,8 @@ def test_ctrl_c_ends_every_wait():
         empty = pinion.Scheduler(workers=2)
         scheduler = pinion.Scheduler(workers=2)
         server = pinion.Responder(scheduler.address)
-        other = threading.Thread(target=pinion.Worker, args=(scheduler.address,))
+        kept = []
+        other = threading.Thread(target=lambda: kept.append(pinion.Worker(scheduler.address)))
         other.start()
         worker = pinion.Worker(scheduler.address)
         other.join()

@@ -64,6 +64,7 @@ def test_the_module_follows_pytorch(start, provider, ours, theirs):
 def test_rows_of_any_ids(worker):
     table = pinion.Table("t", 3, "uniform", 0.25, seed=2**64 - 1)
     first = worker.pull_rows(table, [-1, 7])
+    assert worker.tables() == {}
     assert 0 < np.abs(first).max() < 0.25
     for ids in ([2**64 - 1, 7], np.array([-1, 7], np.int32), torch.tensor([-1, 7], dtype=torch.int16), np.array([-1, 0, 7])[::2]):
         np.testing.assert_array_equal(worker.pull_rows(table, ids), first)
@@ -74,7 +75,7 @@ def test_rows_of_any_ids(worker):
     worker.start_pull_rows(table, range(7, 8), out).wait()
     assert out.tolist() == [[5, 4, 3]]
     assert worker.pull_rows(table, []).shape == (0, 3)
-    assert worker.tables() == {table: 2}
+    assert worker.tables() == {table: 1}
     worker.delete("t", "absent")
     assert worker.tables() == {}
 
@@ -93,15 +94,15 @@ def test_wrong_rows_are_refused(worker):
         worker.pull_rows(pinion.Table("t", 4), [1])
 
 
-def test_a_killed_server_goes_back_to_its_checkpoint(tmp_path):
+def test_a_killed_server_without_a_log_goes_back_to_its_checkpoint(tmp_path):
     with pinion.Scheduler() as scheduler:
-        command = [KVSERVER, "server", "--scheduler", scheduler.address, "--data", tmp_path]
+        command = [KVSERVER, "server", "--scheduler", scheduler.address, "--data", tmp_path, "--durability", "checkpoint"]
         with started(command):
-            worker = pinion.Worker(scheduler.address)
+            worker = pinion.Worker(scheduler.address, timeout=60)
             worker.push({"x": ramp(3)})
             assert worker.checkpoint() == 1
             worker.push({"x": ramp(3)})
-        with pinion.Server(scheduler.address, data=tmp_path, checkpoint_interval=0), worker:
+        with pinion.Server(scheduler.address, data=tmp_path, durability="checkpoint", checkpoint_interval=0), worker:
             value = np.empty(3, np.float32)
             with pytest.raises(pinion.RollbackError) as caught:
                 worker.pull({"x": value})

@@ -1,14 +1,18 @@
 """The calling side: clients and workers."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 from . import _native
 from ._arrays import After, Array
+from ._errors import Error
 from ._handle import Handle, Trace, unpack
-from ._node import Member, Node
-from ._table import INITS, Optimizer, Table, as_ids, rows_for
+from ._node import Lease, Member, Node, Setting
+from ._table import INITS, Optimizer, Table, _Rule, as_ids, rows_for
 
 Named: TypeAlias = Mapping[str, Array] | Iterable[tuple[str, Array]]
 """Tensors with their keys."""
@@ -25,67 +29,138 @@ class Info(NamedTuple):
     shape: tuple[int, ...]
 
 
+@dataclass(slots=True)
+class _Transaction:
+    node: int
+    failure: str = ""  # the first exception that a write raised, or that left an inner block
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or f"{type(error).__name__}: {error}"
+
+
+_P = ParamSpec("_P")
+
+
+def _write_rows(node: int, table: Table, how: bool | _Rule, ids: Array, rows: Array, timeout: float | None, later: Lease | bool) -> object:
+    return _native.rows(node, table._fields(), how, as_ids(ids), rows, timeout, later)
+
+
 class Client(Node):
     """A client, which pushes and pulls and takes no worker's rank.
 
     Each call has a form that starts it and gives a `Handle`. `timeout` is in seconds, and cancels the call.
+    A call that writes happens wholly or not at all, and `together` does the same for several.
+    A client that is dropped is closed, once the calls that it has started have ended.
     """
 
     _ROLE = 2
 
+    def __init__(self, scheduler: str | None = None, *, timeout: float | None = None, **settings: Setting) -> None:
+        self._transactions: dict[int, _Transaction] = {}  # by thread
+        super().__init__(scheduler, timeout=timeout, **settings)
+
+    @contextlib.contextmanager
+    def together(self, *, timeout: float | None = None) -> Iterator[None]:
+        """Make the writes that this thread makes on this client in a `with` block one commit, at the block's end.
+
+        Nothing is applied if an exception leaves the block, or if one of the writes fails. Reads in the block
+        do not see its writes, and a pull of a key that it has written is an `InvalidError`.
+        A nested block joins the outer one. `timeout` is for the commit, and only the outermost block's counts.
+        """
+        thread = get_ident()
+        if transaction := self._transactions.get(thread):
+            try:
+                yield
+            except BaseException as error:
+                transaction.fail(error)
+                raise
+            return
+        transaction = _Transaction(_native.begin(self._node))
+        try:
+            self._transactions[thread] = transaction
+            yield
+            if transaction.failure:
+                raise Error(f"nothing was committed, because of an error inside the block: {transaction.failure}")
+            _native.commit(transaction.node, timeout)
+        except BaseException:
+            with contextlib.suppress(Error):  # A commit that failed has ended the transaction already.
+                _native.close(transaction.node)
+            raise
+        finally:
+            self._transactions.pop(thread, None)
+
+    def _reader(self) -> int:
+        """Give the node for this thread's reads of the store."""
+        transaction = self._transactions and self._transactions.get(get_ident())
+        return transaction.node if transaction else self._node
+
+    def _write(self, call: Callable[Concatenate[int, _P], object], /, *args: _P.args, **kwargs: _P.kwargs) -> object:
+        """Make a call that writes. In a transaction, even arguments that never reach the library fail the commit."""
+        transaction = self._transactions and self._transactions.get(get_ident())
+        if not transaction:
+            return call(self._node, *args, **kwargs)
+        try:
+            return call(transaction.node, *args, **kwargs)
+        except BaseException as error:
+            transaction.fail(error)
+            raise
+
     def push(self, tensors: Named, *, set: bool = False, after: After = None, timeout: float | None = None) -> None:
         """Add tensors to the store, or with `set` replace the stored values."""
-        _native.push(self._node, bool(set), tensors, after, timeout, False)
+        self._write(_native.push, bool(set), tensors, after, timeout, False)
 
     def start_push(self, tensors: Named, *, set: bool = False, after: After = None) -> Handle:
-        return Handle(_native.push(self._node, bool(set), tensors, after, None, True))
+        return Handle(self._write(_native.push, bool(set), tensors, after, None, self._lease))
 
     def pull(self, tensors: Named, *, after: After = None, timeout: float | None = None) -> None:
         """Fill tensors from the store."""
-        _native.pull(self._node, tensors, after, timeout, False)
+        _native.pull(self._reader(), tensors, after, timeout, False)
 
     def start_pull(self, tensors: Named, *, after: After = None) -> Handle:
-        return Handle(_native.pull(self._node, tensors, after, None, True))
+        return Handle(_native.pull(self._reader(), tensors, after, None, self._lease))
 
     def step(self, optimizer: Optimizer, gradients: Named, *, after: After = None, timeout: float | None = None) -> None:
         """Have the servers apply gradients to stored keys of float32."""
-        _native.step(self._node, optimizer._rule(), gradients, after, timeout, False)
+        self._write(_native.step, optimizer._rule(), gradients, after, timeout, False)
 
     def start_step(self, optimizer: Optimizer, gradients: Named, *, after: After = None) -> Handle:
-        return Handle(_native.step(self._node, optimizer._rule(), gradients, after, None, True))
+        return Handle(self._write(_native.step, optimizer._rule(), gradients, after, None, self._lease))
 
     def pull_rows(self, table: Table, ids: Array, out: Array = None, *, timeout: float | None = None) -> Array:
-        """Give a row for each id, in `out` or else in a new array: PyTorch's if the ids are, and otherwise NumPy's."""
+        """Give a row for each id, in `out` or else in a new array: PyTorch's if the ids are, and otherwise NumPy's.
+
+        A row that was never written has its first value, and is not stored by this.
+        """
         ids = as_ids(ids)
         out = rows_for(ids, table.width) if out is None else out
-        _native.rows(self._node, table._fields(), None, ids, out, timeout, False)
+        _native.rows(self._reader(), table._fields(), None, ids, out, timeout, False)
         return out
 
     def start_pull_rows(self, table: Table, ids: Array, out: Array) -> Handle:
-        return Handle(_native.rows(self._node, table._fields(), None, as_ids(ids), out, None, True))
+        return Handle(_native.rows(self._reader(), table._fields(), None, as_ids(ids), out, None, self._lease))
 
     def push_rows(self, table: Table, ids: Array, rows: Array, *, set: bool = False, timeout: float | None = None) -> None:
         """Add to rows, or with `set` replace them. Of an id that is repeated, the rows are summed, or the last is set."""
-        _native.rows(self._node, table._fields(), bool(set), as_ids(ids), rows, timeout, False)
+        self._write(_write_rows, table, bool(set), ids, rows, timeout, False)
 
     def start_push_rows(self, table: Table, ids: Array, rows: Array, *, set: bool = False) -> Handle:
-        return Handle(_native.rows(self._node, table._fields(), bool(set), as_ids(ids), rows, None, True))
+        return Handle(self._write(_write_rows, table, bool(set), ids, rows, None, self._lease))
 
     def step_rows(self, table: Table, optimizer: Optimizer, ids: Array, gradients: Array, *, timeout: float | None = None) -> None:
         """Have the servers apply gradients to rows. Those of a repeated id are summed, and applied once."""
-        _native.rows(self._node, table._fields(), optimizer._rule(), as_ids(ids), gradients, timeout, False)
+        self._write(_write_rows, table, optimizer._rule(), ids, gradients, timeout, False)
 
     def start_step_rows(self, table: Table, optimizer: Optimizer, ids: Array, gradients: Array) -> Handle:
-        return Handle(_native.rows(self._node, table._fields(), optimizer._rule(), as_ids(ids), gradients, None, True))
+        return Handle(self._write(_write_rows, table, optimizer._rule(), ids, gradients, None, self._lease))
 
     def tables(self, *, timeout: float | None = None) -> dict[Table, int]:
         """Give each stored table, and how many rows it has."""
-        listed = json.loads(_native.tables(self._node, timeout))
+        listed = json.loads(_native.tables(self._reader(), timeout))
         return {Table(t["key"], t["width"], INITS[t["init"]], t["scale"], t["seed"]): t["rows"] for t in listed}
 
     def delete(self, *keys: str, timeout: float | None = None) -> None:
         """Remove tensors and tables, with their optimisers' state. A key that is not stored is no error."""
-        _native.delete(self._node, [(key, b"") for key in keys], timeout)
+        self._write(_native.delete, [(key, b"") for key in keys], timeout)
 
     def checkpoint(self, *, timeout: float | None = None) -> int:
         """Have the servers write a checkpoint, and give its version. It holds every write that had finished."""
@@ -93,7 +168,7 @@ class Client(Node):
 
     def stored(self, *, timeout: float | None = None) -> list[Info]:
         """List the stored tensors."""
-        listed = json.loads(_native.stored(self._node, timeout))
+        listed = json.loads(_native.stored(self._reader(), timeout))
         return [Info(entry["key"], _native.DTYPES[entry["dtype"]][0], tuple(entry["shape"])) for entry in listed]
 
 
@@ -116,7 +191,7 @@ class Worker(Client, Member):
         _native.push_pull(self._node, bool(mean), tensors, out, after, timeout, False)
 
     def start_push_pull(self, tensors: Named, out: Named | None = None, *, mean: bool = False, after: After = None) -> Handle:
-        return Handle(_native.push_pull(self._node, bool(mean), tensors, out, after, None, True))
+        return Handle(_native.push_pull(self._node, bool(mean), tensors, out, after, None, self._lease))
 
     def exchange(
         self,
@@ -138,4 +213,4 @@ class Worker(Client, Member):
     def start_exchange(
         self, send: Tensors, receive: Tensors = (), *, loose: bool = False, trace: bool = False, after: After = None
     ) -> Handle:
-        return Handle(_native.exchange(self._node, send, receive, bool(loose), self._servers if trace else 0, after, None, True))
+        return Handle(_native.exchange(self._node, send, receive, bool(loose), self._servers if trace else 0, after, None, self._lease))

@@ -6,8 +6,9 @@ import builtins
 class Error(Exception):
     """What went wrong, and the way out if one is known.
 
-    `partial` says that a push may have changed some values. `quarantined` says that a peer
-    may still touch the call's pool memory, so drop those tensors rather than use them again.
+    `partial` says that the outcome of a write is unknown: it was applied wholly or not at all.
+    Without it, nothing was applied. `quarantined` says that a peer may still touch the call's
+    pool memory, so drop those tensors rather than use them again.
     """
 
     def __init__(self, cause: str, remedy: str = "", partial: bool = False, quarantined: bool = False) -> None:
@@ -31,7 +32,11 @@ class MismatchError(Error, ValueError):
 
 
 class UnknownKeyError(Error, LookupError):
-    """Nothing, or not all of it, has been pushed to the key."""
+    """The key is not stored."""
+
+
+class LostError(Error):
+    """The key or table was on a server without `data` that has been replaced. Set it again, or delete it."""
 
 
 class AbandonedError(Error):
@@ -75,7 +80,10 @@ class ForkedError(Error):
 
 
 class RollbackError(Error):
-    """A server was lost, and the store went back to the checkpoint `version`, or with 0 to being empty. Later calls work."""
+    """A server was lost, and the store went back to the checkpoint `version`, or with 0 to being empty. Later calls work.
+
+    Only servers with `durability="checkpoint"` do that.
+    """
 
     version = 0
 
@@ -105,6 +113,7 @@ _BY_KIND: dict[int, type[Error]] = {
     16: RollbackError,
     17: RegroupingError,
     18: CheckpointError,
+    19: LostError,
 }
 
 

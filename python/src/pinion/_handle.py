@@ -30,7 +30,7 @@ def unpack(traces: bytes | None) -> list[Trace]:
 class Handle:
     """A call that is under way. Leave its tensors alone until `wait` has returned.
 
-    If the handle is dropped, the call goes on and keeps its tensors, and a failure is a warning.
+    If the handle is dropped, the call goes on and keeps its tensors until it has finished, and a failure is a warning.
     """
 
     __slots__ = ("_error", "_flight", "_traces")

@@ -1,13 +1,15 @@
 """What every role shares: settings, opening and closing."""
 
 import atexit
+import contextlib
 import json
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Self, TypeAlias, TypedDict
 
 from . import _native
-from ._errors import InvalidError
+from ._errors import Error, InvalidError
 
 Setting: TypeAlias = str | int | float | os.PathLike[str] | Sequence[str] | None
 
@@ -46,20 +48,44 @@ def _encode(settings: Mapping[str, Setting]) -> Iterator[bytes]:
         yield os.fsencode(f"{name.replace('_', '-')}={text}")
 
 
-_open: dict[int, "Node"] = {}
+# The open nodes, oldest first. Those that must stay open without a reference from the user have one here.
+_open: dict[int, "Node | None"] = {}
 os.register_at_fork(after_in_child=_open.clear)
+
+
+def _close(number: int) -> None:
+    node = _open.pop(number, False)  # A responder's memory must last until it has closed.
+    if node is not False:
+        _native.close(number)
 
 
 @atexit.register
 def _close_all() -> None:
-    for node in reversed(list(_open.values())):
-        node.close()
+    for number in reversed(list(_open)):
+        _close(number)
+        _native.reap()
+
+
+def _close_dropped(number: int) -> None:
+    with contextlib.suppress(Error):
+        _close(number)
+
+
+class Lease:
+    """Closes a node when it is collected. The node's object refers to it, and so does each call that was started on it.
+
+    Calls cannot refer to that object itself, because the collector would not see a cycle through them.
+    """
+
+    def __init__(self, number: int) -> None:
+        weakref.finalize(self, _close_dropped, number).atexit = False  # type: ignore[misc]
 
 
 class Node:
-    """A process's place in a job. It stays open until it is closed or the program ends."""
+    """A process's place in a job. It is closed when the program ends, if not before."""
 
     _ROLE: ClassVar[int]
+    _KEPT: ClassVar[bool] = False  # It stays open when it is dropped.
 
     def __init__(self, scheduler: str | None = None, *, timeout: float | None = None, **settings: Setting) -> None:
         """Join the job whose scheduler is at HOST:PORT.
@@ -69,16 +95,21 @@ class Node:
         """
         given = tuple(_encode({"scheduler": scheduler, **settings}))
         self._node, self._rank, self._workers, self._servers, self._address = _native.open(self._ROLE, given, timeout)
-        _open[self._node] = self
+        _open[self._node] = self if self._KEPT else None
+        self._lease = Lease(self._node)
 
     def close(self) -> None:
         """Leave the job. Calls that have not finished fail. Closing again does nothing."""
-        if _open.pop(self._node, None) is not None:
-            _native.close(self._node)
+        _close(self._node)
+        _native.reap()
 
     def stats(self) -> Stats:
         stats: Stats = json.loads(_native.stats(self._node))
         return stats
+
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a model shares its client, and keeps it open."""
+        return self
 
     def __enter__(self) -> Self:
         return self

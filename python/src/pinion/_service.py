@@ -10,7 +10,9 @@ from ._node import Member, Node, Setting
 
 
 class Service(Node):
-    """A node that listens. It serves on threads of its own until it is closed."""
+    """A node that listens. It serves on threads of its own until it is closed, even if it is dropped."""
+
+    _KEPT = True
 
     @property
     def address(self) -> str:
@@ -37,7 +39,11 @@ class Scheduler(Service):
 
 
 class Server(Service):
-    """A server that stores and sums, as `kvserver server` runs it."""
+    """A server that stores and sums, as `kvserver server` runs it.
+
+    With `data=FOLDER` it logs each write before it acknowledges it. `durability="checkpoint"` gives that up
+    for speed, and keeps only checkpoints. Without `data`, what it holds is lost with it.
+    """
 
     _ROLE = 4
 

@@ -17,7 +17,7 @@ _Rule: TypeAlias = tuple[int, float, float, float, float, float, float]
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """Rows of float32, each under a 64-bit id. The table and each row are made on first use.
+    """Rows of float32, each under a 64-bit id. The table and each row are stored when they are first written.
 
     A new row depends on nothing but this description and its id. It is uniform between
     -`scale` and `scale`, or normal with that deviation. Every call must give the same description.

@@ -32,6 +32,7 @@ func writeBenchstat(out io.Writer, r Result, newBudget bool) error {
 	part("inputs", r.Inputs)
 	part("behind", r.BehindBytes)
 	part("garbage", r.GarbageMBPerSecond > 0)
+	part("data", r.Data)
 	if r.Versus != nil {
 		part("peer", r.Peer)
 	}
@@ -45,6 +46,7 @@ func writeBenchstat(out io.Writer, r Result, newBudget bool) error {
 	}
 	figure(1000*r.P50, "p50-ns/op")
 	figure(1000*r.P99, "p99-ns/op")
+	figure(1000*r.Max, "max-ns/op")
 	figure(1000*r.GBPerSecond, "MB/s")
 	figure(1000*r.JobGBPerSecond, "job-MB/s")
 	figure(1000*r.SyncPoolP50, "sync-pool-p50-ns/op")

@@ -114,7 +114,7 @@ func Run(duration time.Duration, opBytes int64, works ...Work) ([]Result, error)
 	}
 	results := make([]Result, len(all))
 	for i := range all {
-		results[i] = all[i].result(opBytes)
+		results[i] = all[i].clock.Result(all[i].total, opBytes)
 	}
 	return results, nil
 }
@@ -141,18 +141,19 @@ func (s *series) step(target time.Duration) (time.Duration, error) {
 	return b.Elapsed, err
 }
 
-func (s *series) result(opBytes int64) Result {
-	ops := float64(s.total.Ops)
+// Result sums up the operations that the clock has timed, each of which moved opBytes.
+func (c *Clock) Result(total Batch, opBytes int64) Result {
+	ops := float64(total.Ops)
 	micros := func(quantile float64) float64 {
-		return Significant(float64(s.clock.times.ValueAtQuantile(quantile)) / 1e6)
+		return Significant(float64(c.times.ValueAtQuantile(quantile)) / 1e6)
 	}
 	return Result{
-		Ops: s.total.Ops, P50: micros(50), P99: micros(99),
-		GBPerSecond:        Significant(ops * float64(opBytes) / float64(s.total.Elapsed)),
-		AllocsPerOp:        math.Round(100*float64(s.total.Allocs)/ops) / 100,
-		RegistrationsPerOp: math.Round(100*float64(s.total.Registrations)/ops) / 100,
-		Verified:           s.total.Verified,
-		GarbageMBPerSecond: Significant(1000 * float64(s.total.Garbage) / float64(s.total.Elapsed)),
-		Collections:        s.total.Collections,
+		Ops: total.Ops, P50: micros(50), P99: micros(99),
+		GBPerSecond:        Significant(ops * float64(opBytes) / float64(total.Elapsed)),
+		AllocsPerOp:        math.Round(100*float64(total.Allocs)/ops) / 100,
+		RegistrationsPerOp: math.Round(100*float64(total.Registrations)/ops) / 100,
+		Verified:           total.Verified,
+		GarbageMBPerSecond: Significant(1000 * float64(total.Garbage) / float64(total.Elapsed)),
+		Collections:        total.Collections,
 	}
 }

@@ -41,6 +41,13 @@ type Result struct {
 	GarbageMBPerSecond float64 `json:"garbage_mb_per_s,omitempty"`
 	Collections        int64   `json:"collections,omitempty"`
 
+	// Data says that the servers had a data folder.
+	Data bool `json:"data,omitempty"`
+
+	// The longest write during a checkpoint, and what that checkpoint wrote.
+	Max             float64 `json:"max_us,omitempty"`
+	CheckpointBytes int64   `json:"checkpoint_bytes,omitempty"`
+
 	*Versus
 }
 

@@ -25,6 +25,9 @@ func (r Result) Shape() string {
 	if r.GarbageMBPerSecond > 0 {
 		parts = append(parts, "with garbage")
 	}
+	if r.Data {
+		parts = append(parts, "with data")
+	}
 	if r.BehindBytes > 0 {
 		parts = append(parts, "a whole round trip behind "+size(r.BehindBytes))
 	}
@@ -39,6 +42,9 @@ func (r Result) Notes() string {
 	}
 	if r.Workers > 1 && r.JobGBPerSecond > 0 {
 		text += fmt.Sprintf("; the job moves %s GB/s", number(r.JobGBPerSecond))
+	}
+	if r.Max > 0 {
+		text += fmt.Sprintf("; the longest write took %s µs while %s were saved", number(r.Max), size(r.CheckpointBytes))
 	}
 	if r.SyncPoolP50 > 0 {
 		text += fmt.Sprintf("%.2f × sync.Pool", r.P50/r.SyncPoolP50)

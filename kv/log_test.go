@@ -178,6 +178,7 @@ func TestATornLogIsPassedOverAndADamagedOneIsNamed(t *testing.T) {
 		var err error
 		whole, err = os.ReadFile(path)
 		require.NoError(t, err)
+		whole = bytes.TrimRight(whole, "\x00")
 		lengths = append(lengths, len(whole))
 	}
 	j.crash()

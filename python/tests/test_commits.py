@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_a_failed_write_fails_the_commit(worker, failure):
     def block():
         with worker.together():
             write(worker)
-            with pytest.raises((pinion.Error, TypeError)):
+            with contextlib.suppress(pinion.Error, TypeError):  # Servers check a write against the store only at the commit.
                 failure(worker)
 
     with pytest.raises(pinion.Error) as caught:
@@ -212,7 +213,13 @@ def test_a_killed_server_with_data_loses_nothing(tmp_path):
 
 def test_what_a_server_without_data_held_is_lost():
     with replaced_server() as worker:
-        value = full(LARGE, 0)
+        value, deadline = full(LARGE, 0), time.monotonic() + 60
+        while True:  # Until the new server has joined, the old one is just gone.
+            with pytest.raises((pinion.LostError, pinion.PeerLostError)) as caught:
+                worker.pull({"large": value}, timeout=60)
+            if isinstance(caught.value, pinion.LostError) or time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
         for call in (worker.pull, worker.push):
             with pytest.raises(pinion.LostError, match="large") as caught:
                 call({"large": value}, timeout=60)

@@ -18,6 +18,7 @@ const Unlimited = machine.Unlimited
 type Plan struct {
 	Memlock   int64
 	PinBudget int64 // as in [Config]
+	PoolLimit int64 // as Limit in [Config]; it only sizes the slabs
 	PageSize  int   // the default is this machine's
 
 	// Footprint gives what the provider takes of a budget.
@@ -77,10 +78,11 @@ func (p Plan) Forecast(ctx context.Context) (Forecast, error) {
 }
 
 func (p Plan) rehearse(ctx context.Context, memlock, pinBudget int64) (f Forecast, err error) {
-	pool, err := newOn(newAccount(memlock, p.PageSize, nil), Config{Limit: Unlimited, PinBudget: cmp.Or(pinBudget, 1)})
+	pool, err := newOn(newAccount(memlock, p.PageSize, nil), Config{Limit: p.PoolLimit, PinBudget: cmp.Or(pinBudget, 1)})
 	if err != nil {
 		return f, err
 	}
+	pool.limit = Unlimited
 	if pinBudget == 0 {
 		pool.budget.asked, pool.budget.most = false, Unlimited
 	}

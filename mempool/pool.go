@@ -96,6 +96,7 @@ type Pool struct {
 	account    *account
 	gpus       *deviceTier
 	limit      int64
+	slabLimit  int64 // of one slab's size
 	node       int
 	placed     bool // the user chose the node
 	logger     *slog.Logger
@@ -155,6 +156,7 @@ func newOn(a *account, cfg Config) (*Pool, error) {
 		// Pinned memory cannot be reclaimed, so even with no limit half is left alone.
 		budget: budget{account: a, asked: cfg.PinBudget > 0, most: cmp.Or(cfg.PinBudget, memory/2)},
 	}
+	p.slabLimit = p.limit / slabsInLimit
 	p.gpus = newDeviceTier(cfg.GPUs, p.logger)
 	if cfg.NUMANode != nil {
 		p.node, p.placed = *cfg.NUMANode, true

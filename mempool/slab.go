@@ -86,7 +86,7 @@ func (c *class) claimListed() (*block, uint32) {
 // takes from a fresh pool does not depend on their order.
 func (p *Pool) addSlab(index int) error {
 	c, blockSize := &p.classes[index], classSize(index)
-	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.share()/slabsInBudget, p.limit/slabsInLimit))
+	most := int(min(maxSlabSize, int64(blockSize)*maxSlabBlocks, p.budget.share()/slabsInBudget, p.slabLimit))
 	count := max(1, max(granule, min(c.next, most))/blockSize)
 	r, err := p.addRegion(slabTier, blockSize, count)
 	if err != nil {

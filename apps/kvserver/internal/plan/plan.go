@@ -48,7 +48,7 @@ func Make(ctx context.Context, cfg kv.Config, job Job) (*Report, error) {
 	}
 	forecast := func(name string, peers int, buffers func(pinnable int64) []int64) error {
 		f, err := mempool.Plan{
-			Memlock: memlock, PinBudget: cfg.PinBudget, PageSize: r.PageSize, Buffers: buffers,
+			Memlock: memlock, PinBudget: cfg.PinBudget, PoolLimit: cfg.PoolLimit, PageSize: r.PageSize, Buffers: buffers,
 			Footprint: func(b core.Budget) core.Footprint { return planner.Footprint(cards, b, peers) },
 		}.Forecast(ctx)
 		r.add(name, f)

@@ -102,7 +102,7 @@ func TestVerbsAsRootWithNoWayLeftTheCallNamesTheDevice(t *testing.T) {
 	addCard(t, 1)
 	j := verbsJob(t, "PINION_PEER_TIMEOUT=8s").up(1, 1)
 	j.pushThrough("--provider ibverbs --interface card1", "rdma link delete card1").
-		fails(`lost server 0.*card1`, "no other way to it is left", "the push was cut short")
+		fails(`lost server 0.*card1`, "no other way to it is left", "nothing was applied")
 
 	// The server has closed the dead device, and takes the next client.
 	j.dense(1 << 20)
@@ -200,6 +200,6 @@ func TestVerbsAsRootThePoolFollowsItsCgroup(t *testing.T) {
 	j := verbsJob(t, "PINION_PROVIDER=tcp")
 	j.under = slices.Concat([]string{"sh", "-c", `echo $$ >/sys/fs/cgroup/job/cgroup.procs; exec /usr/bin/env PATH=/usr/bin "$@"`, "-"}, j.under)
 	j.up(1, 1).sparse("in.npy", 300<<20)
-	j.start("push in.npy").fails("its limit is 224 MiB", "--pool-limit")
+	j.start("push in.npy").fails("the limit of 224 MiB", "--pool-limit")
 	j.down()
 }

@@ -110,7 +110,9 @@ func retry(ctx context.Context, cfg kv.Config, attempt func() (*Report, error)) 
 
 // push makes one attempt, as one commit.
 func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Report, error) {
-	if err := c.CheckPush(ctx, mode, in.infos...); err != nil {
+	if err := c.CheckPush(ctx, mode, in.infos...); errors.Is(err, core.ErrPeerLost) { // It may have been lost during the last attempt.
+		return nil, fmt.Errorf("%w\nnothing was applied", err)
+	} else if err != nil {
 		return nil, err
 	}
 	tx := c.Begin()

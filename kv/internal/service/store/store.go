@@ -80,9 +80,9 @@ func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) err
 	p := s.pulls.Get()
 	h.Pipeline.Init(&p.Task, r, layout, 1)
 	p.Key, p.Operands[0], p.Lane, p.Work = h.Storage.Store.Key(r.Key), &q.Operand, &c.Lane, p
-	shape := p.header.Shape[:0]
+	shape := append(p.header.Shape[:0], r.Shape...)
 	p.service, p.host, p.request, p.header, p.hold = s, h, q, *r, nil
-	p.header.Shape, p.header.Key = append(shape, r.Shape...), nil
+	p.header.Shape, p.header.Key = shape, nil
 	if !r.Flags.Has(wire.FlagSnapshot) {
 		added, err := c.AddRead(r, q, p.Key, p)
 		if !added {

@@ -79,7 +79,8 @@ func (b *Batch) Cost() int64 { return b.cost + b.guessed }
 func (b *Batch) NewChange(r *wire.Request, payload []byte) *Change {
 	s := b.store
 	c := s.spareChanges.Get()
-	shape := append(c.Shape[:0], r.Shape...)
+	shape := c.Shape[:0]
+	shape = append(shape, r.Shape...)
 	*c = Change{Request: *r, index: len(b.changes), pieces: c.pieces[:0], found: c.found[:0]}
 	c.Key, c.Shape, b.changes = nil, shape, append(b.changes, c)
 	heap := int64(changeHeap)

@@ -80,7 +80,8 @@ func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) err
 	p := s.pulls.Get()
 	h.Pipeline.Init(&p.Task, r, layout, 1)
 	p.Key, p.Operands[0], p.Lane, p.Work = h.Storage.Store.Key(r.Key), &q.Operand, &c.Lane, p
-	shape := append(p.header.Shape[:0], r.Shape...)
+	shape := p.header.Shape[:0]
+	shape = append(shape, r.Shape...)
 	p.service, p.host, p.request, p.header, p.hold = s, h, q, *r, nil
 	p.header.Shape, p.header.Key = shape, nil
 	if !r.Flags.Has(wire.FlagSnapshot) {

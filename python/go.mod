@@ -4,8 +4,8 @@ go 1.26.0
 
 require (
 	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
-	github.com/pinion-ps/pinion/kv v0.0.0-20261229172654-90a33ca798ee
-	github.com/pinion-ps/pinion/mempool v0.0.0-20261229172642-1a5c4978743c
+	github.com/pinion-ps/pinion/kv v0.0.0-20261229175729-ba091f0aa74e
+	github.com/pinion-ps/pinion/mempool v0.0.0-20261229175712-bad1f5b03d65
 	github.com/pinion-ps/pinion/providers/all v0.0.0-20261229172654-90a33ca798ee
 	github.com/pinion-ps/pinion/providers/gdr v0.0.0-20261229172642-1a5c4978743c
 	github.com/spf13/pflag v1.0.10

@@ -1,4 +1,4 @@
-// Package dtype names the element types of tensors: those of the safetensors format.
+// Package dtype names the element types of tensors.
 package dtype
 
 import (
@@ -11,7 +11,7 @@ import (
 // the wire protocol, and the zero value is no type.
 type Type uint8
 
-// The types up to Int64 can be summed. The others are stored and moved.
+// The types of safetensors, and NumPy's complex128.
 const (
 	Float32 Type = iota + 1
 	Float64
@@ -35,6 +35,7 @@ const (
 	Float6E2M3
 	Float6E3M2
 	Float4
+	Complex128
 )
 
 var types = [...]struct {
@@ -44,7 +45,7 @@ var types = [...]struct {
 	Float32: {"float32", 32}, Float64: {"float64", 64}, Float16: {"float16", 16}, BFloat16: {"bfloat16", 16},
 	Int32: {"int32", 32}, Int64: {"int64", 64}, Bool: {"bool", 8}, Int8: {"int8", 8}, Int16: {"int16", 16},
 	Uint8: {"uint8", 8}, Uint16: {"uint16", 16}, Uint32: {"uint32", 32}, Uint64: {"uint64", 64},
-	Complex64:  {"complex64", 64},
+	Complex64: {"complex64", 64}, Complex128: {"complex128", 128},
 	Float8E4M3: {"float8_e4m3", 8}, Float8E5M2: {"float8_e5m2", 8}, Float8E8M0: {"float8_e8m0", 8},
 	Float8E4M3FNUZ: {"float8_e4m3fnuz", 8}, Float8E5M2FNUZ: {"float8_e5m2fnuz", 8},
 	Float6E2M3: {"float6_e2m3", 6}, Float6E3M2: {"float6_e3m2", 6}, Float4: {"float4", 4},

@@ -21,6 +21,7 @@ func TestNumbersNamesAndWidths(t *testing.T) {
 		{"bool", 8}, {"int8", 8}, {"int16", 16}, {"uint8", 8}, {"uint16", 16}, {"uint32", 32}, {"uint64", 64},
 		{"complex64", 64}, {"float8_e4m3", 8}, {"float8_e5m2", 8}, {"float8_e8m0", 8},
 		{"float8_e4m3fnuz", 8}, {"float8_e5m2fnuz", 8}, {"float6_e2m3", 6}, {"float6_e3m2", 6}, {"float4", 4},
+		{"complex128", 128},
 	}
 	for i, want := range all {
 		got, err := dtype.Parse(want.name)

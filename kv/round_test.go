@@ -156,8 +156,9 @@ func TestEveryWorkerIsToldOfAMismatch(t *testing.T) {
 func TestARoundRefusesWhatCannotBeSummed(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 2, 1, kv.Config{})
-	for _, err := range j.round(j.join(), kv.Sum, halves("i", dtype.Int16, 1), halves("i", dtype.Int16, 1)) {
-		requireFailure(t, err, core.ErrInvalid, `"i"`, "int16[1]", "cannot be summed")
+	packed := kv.Tensor{Info: kv.Info{Key: "i", DType: dtype.Float4, Shape: []int64{2}}, Data: []byte{1}}
+	for _, err := range j.round(j.join(), kv.Sum, packed, packed) {
+		requireFailure(t, err, core.ErrInvalid, `"i"`, "float4[2]", "cannot be summed")
 	}
 }
 

@@ -127,7 +127,7 @@ func TestOtherTypesAreStoredButNotSummed(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{})
 	c := j.visit()
-	mask := kv.Tensor{Info: kv.Info{Key: "mask", DType: dtype.Uint8, Shape: []int64{3}}, Data: []byte{1, 2, 3}}
+	mask := kv.Tensor{Info: kv.Info{Key: "mask", DType: dtype.Float8E5M2, Shape: []int64{3}}, Data: []byte{1, 2, 3}}
 	require.NoError(t, c.Push(j.ctx, kv.Add, mask))
 	requireFailure(t, c.Push(j.ctx, kv.Add, mask), core.ErrInvalid, "cannot be summed", "--set")
 	j.requireStored(c, mask)

@@ -72,7 +72,7 @@ type typeList []dtype.Type
 func (l *typeList) Set(text string) (err error) {
 	*l, err = parseList(text, func(field string) (dtype.Type, error) {
 		t, err := dtype.Parse(field)
-		if err != nil || !t.Summable() {
+		if err != nil || !round.Checked(t) {
 			return 0, errors.New("write any of float32, float64, float16, bfloat16, int32 and int64")
 		}
 		return t, nil

@@ -45,7 +45,7 @@ func TestATensorFileIsAWorkload(t *testing.T) {
 	require.EqualValues(t, 40_000, results(t, "workload --workers 1 "+tensorFile(t, "one.npy", dtype.Float16))[0].Bytes)
 
 	_, err := bench(t, "workload "+tensorFile(t, "mask.npy", dtype.Bool))
-	require.ErrorContains(t, err, "no tensor that can be summed")
+	require.ErrorContains(t, err, "no tensor of a type that is measured")
 }
 
 func TestAnExchangeSaysHowMuchGarbageItMade(t *testing.T) {

@@ -67,8 +67,11 @@ func Parse(name string) (Type, error) {
 // Valid reports whether t is one of the constants.
 func (t Type) Valid() bool { return t > 0 && int(t) < len(types) }
 
-// Summable reports whether tensors of this type can be added.
-func (t Type) Summable() bool { return t >= Float32 && t <= Int64 }
+// Summable reports whether a round can sum tensors of this type. It cannot if their elements are packed.
+func (t Type) Summable() bool { return t.Bits() >= 8 }
+
+// Addable reports whether a stored tensor of this type can be added to. An 8-bit float would lose most of what is added.
+func (t Type) Addable() bool { return t.Summable() && (t < Float8E4M3 || t > Float8E5M2FNUZ) }
 
 // Bits is the width of one element, or 0 for an invalid type.
 func (t Type) Bits() int {

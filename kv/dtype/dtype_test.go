@@ -3,6 +3,7 @@ package dtype_test
 import (
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -30,7 +31,8 @@ func TestNumbersNamesAndWidths(t *testing.T) {
 		assert.True(t, got.Valid())
 		assert.Equal(t, want.name, got.String())
 		assert.Equal(t, want.bits, got.Bits(), want.name)
-		assert.Equal(t, i < 6, got.Summable(), want.name)
+		assert.Equal(t, want.bits >= 8, got.Summable(), want.name)
+		assert.Equal(t, want.bits >= 8 && !strings.HasPrefix(want.name, "float8"), got.Addable(), want.name)
 	}
 	for _, bad := range []dtype.Type{0, dtype.Type(len(all) + 1), math.MaxUint8} {
 		assert.False(t, bad.Valid())

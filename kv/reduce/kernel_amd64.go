@@ -2,6 +2,9 @@ package reduce
 
 import "golang.org/x/sys/cpu"
 
+// overflowBit is that of MXCSR.
+const overflowBit = 3
+
 // supported lists the kernels that this processor runs, best first.
 func supported() []kernel {
 	var kernels []kernel

@@ -2,8 +2,9 @@
 //
 // Tensors are byte slices of little-endian elements, at any alignment. Inputs are
 // added strictly from left to right, in one pass: each is read once, and the
-// result is written once. 16-bit floats are summed in float32 and rounded once,
-// to nearest even. Subnormals are kept. Integer sums wrap.
+// result is written once. 8- and 16-bit floats are summed in float32 and rounded once,
+// to nearest even. Subnormals are kept. Integer sums wrap, a sum or a mean of bools
+// is true if any of them is, and complex numbers are summed part by part.
 //
 // The bits of a result do not depend on where the element lies in its slice, so
 // a tensor may be cut anywhere. They do not depend on the processor either, with
@@ -16,6 +17,7 @@ package reduce
 //go:generate go run ./internal/asmgen
 
 import (
+	"slices"
 	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
@@ -40,8 +42,8 @@ func Sum(t dtype.Type, dst []byte, srcs [][]byte) error {
 	return best.reduce(t, dst, srcs, 1)
 }
 
-// Mean is [Sum] divided by the number of inputs, before a 16-bit float is rounded.
-// The mean of integers is exact, rounded toward zero, and cannot overflow.
+// Mean is [Sum] divided by the number of inputs, before a narrow float is rounded. It is finite
+// if they are, even where their sum is not. The mean of integers is exact, and rounded toward zero.
 func Mean(t dtype.Type, dst []byte, srcs [][]byte) error {
 	return best.reduce(t, dst, srcs, len(srcs))
 }
@@ -83,19 +85,45 @@ func (k kernel) reduce(t dtype.Type, dst []byte, srcs [][]byte, divisor int) err
 	if err := checkSum(t, dst, srcs); err != nil {
 		return err
 	}
+	switch {
+	case t == dtype.Complex64:
+		t = dtype.Float32
+	case t == dtype.Complex128:
+		t = dtype.Float64
+	case t == dtype.Uint32 && divisor == 1:
+		t = dtype.Int32
+	case t == dtype.Uint64 && divisor == 1:
+		t = dtype.Int64
+	}
 	block := max(callBytes/len(srcs)/stride, 1) * stride
 	for from := 0; from < len(dst); from += block {
 		to := from + min(block, len(dst)-from)
 		switch {
 		case len(srcs) == 1:
 			copy(dst[from:to], srcs[0][from:to])
-		case divisor > 1 && (t == dtype.Int32 || t == dtype.Int64):
+		case divisor == 1:
+			k.sumBlock(t, dst, srcs, from, to, 1)
+		case t == dtype.Int32 || t == dtype.Int64:
 			sumPlain(t, dst, srcs, from, to, divisor)
-		default:
-			k.sumBlock(t, dst, srcs, from, to, divisor)
+		case slices.ContainsFunc(srcs, func(src []byte) bool { return &src[0] == &dst[0] }):
+			k.meanInPlace(t, dst, srcs, from, to)
+		case k.sumBlock(t, dst, srcs, from, to, divisor):
+			sumPlain(t, dst, srcs, from, to, divisor)
 		}
 	}
 	return nil
+}
+
+// meanInPlace keeps a copy of the input that the result replaces, for the plain loops to start from after an overflow.
+func (k kernel) meanInPlace(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	var input [8 * stride]byte
+	for ; from < to; from += len(input) {
+		end := from + copy(input[:], dst[from:to])
+		if k.sumBlock(t, dst, srcs, from, end, len(srcs)) {
+			copy(dst[from:end], input[:])
+			sumPlain(t, dst, srcs, from, end, len(srcs))
+		}
+	}
 }
 
 func (k kernel) accumulate(t dtype.Type, acc, dst, src []byte) error {
@@ -129,7 +157,7 @@ func (k kernel) widen(t dtype.Type, acc, src []byte) error {
 func checkSum(t dtype.Type, dst []byte, srcs [][]byte) error {
 	switch {
 	case !t.Summable():
-		return invalid("%v cannot be summed", t).Fix("use float32, float64, float16, bfloat16, int32 or int64")
+		return invalid("%v cannot be summed", t).Fix("use a type of 8 bits or more")
 	case len(srcs) == 0 || len(srcs) > maxInputs:
 		return invalid("sum %v: there are %d inputs, and a sum takes 1 to %d", t, len(srcs), maxInputs)
 	case len(dst)&(t.Bits()/8-1) != 0:

@@ -43,7 +43,15 @@ func model(t dtype.Type, srcs [][]byte, divisor int) []byte {
 		for _, src := range srcs[1:] {
 			sum = round(sum + value(t, at(t, src, i)))
 		}
-		out[i] = nearest(t, round(sum/float64(divisor)))
+		mean := sum / float64(divisor)
+		if divisor > 1 && (math.IsInf(sum, 0) || math.IsNaN(sum)) { // It is taken again, with room to spare.
+			sum = 0
+			for _, src := range srcs {
+				sum += math.Ldexp(value(t, at(t, src, i)), -17)
+			}
+			mean = math.Ldexp(sum/float64(divisor), 17)
+		}
+		out[i] = nearest(t, round(mean))
 	}
 	return pack(t, out...)
 }
@@ -248,7 +256,7 @@ func TestBadArguments(t *testing.T) {
 	mem := bytes.Repeat([]byte{1}, 64)
 	a, b, wide := mem[:8], mem[8:16], mem[16:32]
 	for want, err := range map[string]error{
-		"uint8 cannot be summed":               Sum(dtype.Uint8, a, [][]byte{b}),
+		"float4 cannot be summed":              Sum(dtype.Float4, a, [][]byte{b}),
 		"dtype(0) cannot be summed":            Mean(0, a, [][]byte{b}),
 		"there are 0 inputs":                   Mean(dtype.Int32, a, nil),
 		"there are 65537 inputs":               Sum(dtype.Int32, nil, make([][]byte, maxInputs+1)),

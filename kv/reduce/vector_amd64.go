@@ -4,72 +4,73 @@ package reduce
 
 import "github.com/pinion-ps/pinion/kv/dtype"
 
-func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
+func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) (overflowed bool) {
 	switch {
 	case k == avx512 && t == dtype.Float32:
-		sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx512 && t == dtype.Float64:
-		sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx512 && t == dtype.Float16:
-		sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx512 && t == dtype.BFloat16:
-		sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumBFloat16AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx512 && t == dtype.Int32:
-		sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt32AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx512 && t == dtype.Int64:
-		sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt64AVX512(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.Float32:
-		sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.Float64:
-		sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.Float16:
-		sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.BFloat16:
-		sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumBFloat16AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.Int32:
-		sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt32AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == avx2 && t == dtype.Int64:
-		sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt64AVX2(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
+		return false
 	}
 }
 
 //go:noescape
-func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 func (k kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) {
 	switch {

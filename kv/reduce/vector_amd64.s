@@ -3,8 +3,8 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat32AVX512(SB), NOSPLIT, $0-81
+// func sumFloat32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat32AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -12,7 +12,15 @@ TEXT ·sumFloat32AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -223,11 +231,14 @@ elementTest:
 	LEAQ 4(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat64AVX512(SB), NOSPLIT, $0-81
+// func sumFloat64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat64AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -235,7 +246,15 @@ TEXT ·sumFloat64AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -446,11 +465,14 @@ elementTest:
 	LEAQ 8(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat16AVX512(SB), NOSPLIT, $0-81
+// func sumFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat16AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -458,7 +480,15 @@ TEXT ·sumFloat16AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Z10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -701,11 +731,14 @@ elementTest:
 	LEAQ 2(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumBFloat16AVX512(SB), NOSPLIT, $0-81
+// func sumBFloat16AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumBFloat16AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -713,7 +746,15 @@ TEXT ·sumBFloat16AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Z10
 	MOVL $0xffff0000, CX
 	VMOVD CX, X11
@@ -1067,11 +1108,14 @@ elementTest:
 	LEAQ 2(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt32AVX512(SB), NOSPLIT, $0-81
+// func sumInt32AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt32AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -1079,6 +1123,7 @@ TEXT ·sumInt32AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
 	CMPQ srcs_len+32(FP), $2
@@ -1237,8 +1282,8 @@ elementTest:
 	VZEROUPPER
 	RET
 
-// func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt64AVX512(SB), NOSPLIT, $0-81
+// func sumInt64AVX512(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt64AVX512(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -1246,6 +1291,7 @@ TEXT ·sumInt64AVX512(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
 	CMPQ srcs_len+32(FP), $2
@@ -1404,8 +1450,8 @@ elementTest:
 	VZEROUPPER
 	RET
 
-// func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat32AVX2(SB), NOSPLIT, $0-81
+// func sumFloat32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat32AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -1413,7 +1459,15 @@ TEXT ·sumFloat32AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -1644,11 +1698,14 @@ elementTest:
 	LEAQ 4(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat64AVX2(SB), NOSPLIT, $0-81
+// func sumFloat64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat64AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -1656,7 +1713,15 @@ TEXT ·sumFloat64AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -1887,11 +1952,14 @@ elementTest:
 	LEAQ 8(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat16AVX2(SB), NOSPLIT, $0-81
+// func sumFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat16AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -1899,7 +1967,15 @@ TEXT ·sumFloat16AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Y10
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
@@ -2136,11 +2212,14 @@ elementTest:
 	LEAQ 2(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumBFloat16AVX2(SB), NOSPLIT, $0-81
+// func sumBFloat16AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumBFloat16AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -2148,7 +2227,15 @@ TEXT ·sumBFloat16AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	MOVQ by_mode+64(FP), R8
+	CMPQ R8, $const_keep
+	JEQ cleared
+	STMXCSR flags+88(FP)
+	BTRL $const_overflowBit, flags+88(FP)
+	JCC cleared
+	LDMXCSR flags+88(FP)
+cleared:
 	VBROADCASTSD by_factor+72(FP), Y10
 	MOVL $0xffff0000, CX
 	VMOVD CX, X11
@@ -2496,11 +2583,14 @@ elementTest:
 	LEAQ 2(AX), R11
 	CMPQ R11, DX
 	JLE element
+	CMPQ R8, $const_keep
+	JEQ 2(PC)
+	STMXCSR flags+88(FP)
 	VZEROUPPER
 	RET
 
-// func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt32AVX2(SB), NOSPLIT, $0-81
+// func sumInt32AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt32AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -2508,6 +2598,7 @@ TEXT ·sumInt32AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
 	CMPQ srcs_len+32(FP), $2
@@ -2678,8 +2769,8 @@ elementTest:
 	VZEROUPPER
 	RET
 
-// func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt64AVX2(SB), NOSPLIT, $0-81
+// func sumInt64AVX2(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt64AVX2(SB), NOSPLIT, $0-92
 	MOVQ dst_base+0(FP), DI
 	MOVQ srcs_base+24(FP), SI
 	MOVQ srcs_len+32(FP), BX
@@ -2687,6 +2778,7 @@ TEXT ·sumInt64AVX2(SB), NOSPLIT, $0-81
 	LEAQ (SI)(BX*8), BX
 	MOVQ from+48(FP), AX
 	MOVQ to+56(FP), DX
+	MOVL $0, flags+88(FP)
 	CMPB prefetch+80(FP), $0
 	JNE streamTest
 	CMPQ srcs_len+32(FP), $2

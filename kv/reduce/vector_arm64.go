@@ -4,42 +4,43 @@ package reduce
 
 import "github.com/pinion-ps/pinion/kv/dtype"
 
-func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) {
+func (k kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, divisor int) (overflowed bool) {
 	switch {
 	case k == neon && t == dtype.Float32:
-		sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == neon && t == dtype.Float64:
-		sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == neon && t == dtype.Float16:
-		sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == neon && t == dtype.BFloat16:
-		sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumBFloat16NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == neon && t == dtype.Int32:
-		sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt32NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	case k == neon && t == dtype.Int64:
-		sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))
+		return sumInt64NEON(dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs))>>overflowBit&1 != 0
 	default:
 		sumPlain(t, dst, srcs, from, to, divisor)
+		return false
 	}
 }
 
 //go:noescape
-func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 //go:noescape
-func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
+func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
 
 func (k kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) {
 	switch {

@@ -3,8 +3,8 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat32NEON(SB), NOSPLIT, $0-81
+// func sumFloat32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat32NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -12,6 +12,7 @@ TEXT ·sumFloat32NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	MOVD by_mode+64(FP), R6
 	MOVD by_factor+72(FP), R9
 	VDUP R9, V19.D2
@@ -129,10 +130,12 @@ elementTest:
 	ADD $4, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
-// func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat64NEON(SB), NOSPLIT, $0-81
+// func sumFloat64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat64NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -140,6 +143,7 @@ TEXT ·sumFloat64NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	MOVD by_mode+64(FP), R6
 	MOVD by_factor+72(FP), R9
 	VDUP R9, V19.D2
@@ -257,10 +261,12 @@ elementTest:
 	ADD $8, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
-// func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumFloat16NEON(SB), NOSPLIT, $0-81
+// func sumFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumFloat16NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -268,6 +274,7 @@ TEXT ·sumFloat16NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	MOVD by_mode+64(FP), R6
 	MOVD by_factor+72(FP), R9
 	VDUP R9, V19.D2
@@ -424,10 +431,12 @@ elementTest:
 	ADD $2, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
-// func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumBFloat16NEON(SB), NOSPLIT, $0-81
+// func sumBFloat16NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumBFloat16NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -435,6 +444,7 @@ TEXT ·sumBFloat16NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	MOVD by_mode+64(FP), R6
 	MOVD by_factor+72(FP), R9
 	VDUP R9, V19.D2
@@ -639,10 +649,12 @@ elementTest:
 	ADD $2, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
-// func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt32NEON(SB), NOSPLIT, $0-81
+// func sumInt32NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt32NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -650,6 +662,7 @@ TEXT ·sumInt32NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	B wideTest
 wide:
 	MOVD R4, R7
@@ -726,10 +739,12 @@ elementTest:
 	ADD $4, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
-// func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool)
-TEXT ·sumInt64NEON(SB), NOSPLIT, $0-81
+// func sumInt64NEON(dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool) (flags uint32)
+TEXT ·sumInt64NEON(SB), NOSPLIT, $0-92
 	MOVD dst_base+0(FP), R3
 	MOVD srcs_base+24(FP), R4
 	MOVD srcs_len+32(FP), R5
@@ -737,6 +752,7 @@ TEXT ·sumInt64NEON(SB), NOSPLIT, $0-81
 	ADD R5<<3, R4, R5
 	MOVD from+48(FP), R0
 	MOVD to+56(FP), R1
+	MOVD ZR, FPSR
 	B wideTest
 wide:
 	MOVD R4, R7
@@ -813,6 +829,8 @@ elementTest:
 	ADD $8, R0, R2
 	CMP R1, R2
 	BLE element
+	MOVD FPSR, R9
+	MOVW R9, flags+88(FP)
 	RET
 
 // func accumulateFloat16NEON(acc, dst, src []byte)

@@ -106,7 +106,7 @@ func (c *Client) CheckPush(ctx context.Context, flags wire.Flags, infos []tensor
 		case stored.DType == 0:
 		case !stored.Equal(tensor.Spec(info)):
 			err = wire.StoredMismatch(info.Key, stored, tensor.Spec(info))
-		case !flags.Has(wire.FlagSet) && !info.DType.Summable():
+		case !flags.Has(wire.FlagSet) && !info.DType.Addable():
 			err = wire.NotSummable(info.Key, stored)
 		}
 	}

@@ -152,7 +152,7 @@ func (s *Store) guess(c *Change) bool {
 	}
 	e := s.entries[c.Name]
 	switch {
-	case e == nil || e.table != nil || !e.Equal(c.Spec) || !e.DType.Summable() || narrow(e.DType):
+	case e == nil || e.table != nil || !e.Equal(c.Spec) || !e.DType.Addable() || narrow(e.DType):
 	case e.contended > 0:
 		e.contended--
 	default:

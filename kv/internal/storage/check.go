@@ -221,7 +221,7 @@ func (s *Store) checkParts(c *Change) error {
 			s.grow(e.Key, piece.data.cost())
 		case sets:
 			hasState = hasState && !narrow(e.DType)
-		case !e.DType.Summable():
+		case !e.DType.Addable():
 			return wire.NotSummable(e.Key, e.Spec)
 		case !hasState && c.stateSize(piece) > 0:
 			s.grow(e.Key, blockCost(c.stateSize(piece)))

@@ -140,5 +140,5 @@ func NotTable[K string | []byte](key K, stored Spec) error {
 // NotSummable is the error for adding tensors of a type that can only be stored.
 func NotSummable[K string | []byte](key K, spec Spec) error {
 	return core.Errorf(core.ErrInvalid, "key %s is %v, which cannot be summed", Quote(key), spec).
-		Fix("convert it to float16, bfloat16, float32, float64, int32 or int64, or store it with push --set")
+		Fix("convert it to a wider float, or store it with push --set")
 }

@@ -55,6 +55,9 @@ func (w Work) start(on *worker) (load, error) {
 
 func key(i int) string { return fmt.Sprint("bench ", i) }
 
+// Checked reports whether a benchmark can check sums of a type. Those are the types that have vector kernels.
+func Checked(t dtype.Type) bool { return t >= dtype.Float32 && t <= dtype.Int64 }
+
 // PushPull sums some float32 tensors of one size in each call.
 func PushPull(size int64, keys int) Work {
 	w := Work{test: "pushpull", size: size, bytes: size * int64(keys)}
@@ -128,17 +131,17 @@ func fromFile(path string, logger *slog.Logger) (Work, error) {
 	defer func() { _ = file.Close() }()
 	var tensors []kv.Info
 	for _, e := range file.Entries() {
-		if e.DType.Summable() {
+		if Checked(e.DType) {
 			tensors = append(tensors, kv.Info{DType: e.DType, Shape: e.Shape})
 		}
 	}
 	switch left := len(file.Entries()) - len(tensors); {
 	case len(tensors) == 0:
-		return Work{}, core.Errorf(core.ErrInvalid, "%q has no tensor that can be summed", path).Fix("give a file with tensors of float32, float64, float16, bfloat16, int32 or int64")
+		return Work{}, core.Errorf(core.ErrInvalid, "%q has no tensor of a type that is measured", path).Fix("give a file with tensors of float32, float64, float16, bfloat16, int32 or int64")
 	case len(tensors) > kv.MaxInFlight:
 		return Work{}, core.Errorf(core.ErrLimit, "%q has %d tensors, and one call takes %d", path, len(tensors), kv.MaxInFlight).Fix("give a file with fewer")
 	case left > 0:
-		logger.Warn("tensors that cannot be summed are left out", "file", path, "count", left)
+		logger.Warn("tensors of types that are not measured are left out", "file", path, "count", left)
 	}
 	return workload(filepath.Base(path), tensors...), nil
 }

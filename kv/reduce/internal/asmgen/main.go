@@ -5,6 +5,7 @@
 // vector, and over one element in a vector's lowest lane. They differ only in how
 // they load and store, so an element gets the same bits from each, NaNs included.
 // On x86 a sum also has a loop that prefetches, and one for two inputs.
+// A mean clears the processor's overflow flag first, and returns the flags at its end.
 package main
 
 import (
@@ -53,7 +54,8 @@ type operation struct {
 
 	params, args       string // of the Go method that chooses a kernel
 	asmParams, asmArgs string
-	frame              int // the bytes of asmParams
+	frame              int  // the bytes of asmParams and the result
+	overflows          bool // the result says whether a sum for a mean has overflowed
 }
 
 var operations = []operation{{
@@ -61,7 +63,7 @@ var operations = []operation{{
 	params: "dst []byte, srcs [][]byte, from, to, divisor int", args: "dst, srcs, from, to, divisor",
 	asmParams: "dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool",
 	asmArgs:   "dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs)",
-	frame:     81,
+	frame:     92, overflows: true,
 }, {
 	name: "accumulate", elements: []element{f16, bf16}, body: isa.accumulate,
 	params: "acc, dst, src []byte", args: "acc, dst, src",
@@ -132,17 +134,21 @@ func generate() (map[string][]byte, error) {
 // write adds the kernels to asm, and their declarations and the choice among them to calls.
 func (o operation) write(calls, asm *listing, isas []isa) {
 	var declarations listing
-	calls.line("\nfunc (k kernel) %sBlock(t dtype.Type, %s) {\nswitch {", o.name, o.params)
+	result, asmResult, call, asmCall := "", "", "%s(%s)", "%s(%s)"
+	if o.overflows {
+		result, asmResult, call, asmCall = "(overflowed bool)", " (flags uint32)", "%s(%s)\nreturn false", "return %s(%s)>>overflowBit&1 != 0"
+	}
+	calls.line("\nfunc (k kernel) %sBlock(t dtype.Type, %s) %s {\nswitch {", o.name, o.params, result)
 	for _, set := range isas {
 		for _, e := range o.elements {
 			function := o.name + e.name + set.name()
-			calls.line("case k == %s && t == dtype.%s:\n%s(%s)", strings.ToLower(set.name()), e.name, function, o.asmArgs)
-			declarations.line("\n//go:noescape\nfunc %s(%s)", function, o.asmParams)
-			asm.line("\n// func %s(%s)\nTEXT ·%[1]s(SB), NOSPLIT, $0-%[3]d", function, o.asmParams, o.frame)
+			calls.line("case k == %s && t == dtype.%s:\n"+asmCall, strings.ToLower(set.name()), e.name, function, o.asmArgs)
+			declarations.line("\n//go:noescape\nfunc %s(%s)%s", function, o.asmParams, asmResult)
+			asm.line("\n// func %s(%s)%s\nTEXT ·%[1]s(SB), NOSPLIT, $0-%[4]d", function, o.asmParams, asmResult, o.frame)
 			o.body(set, e)
 		}
 	}
-	calls.line("default:\n%sPlain(t, %s)\n}\n}\n%s", o.name, o.args, declarations.String())
+	calls.line("default:\n"+call+"\n}\n}\n%s", o.name+"Plain", "t, "+o.args, declarations.String())
 }
 
 func main() {

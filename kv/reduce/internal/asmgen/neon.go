@@ -45,7 +45,7 @@ func (n neon) convert(op string, d, a int) {
 	n.op("WORD $%#08x // %s v%d.%s, v%d.%s", form.word|a<<5|d, op, d, form.to, a, form.from)
 }
 
-func (n neon) loops(steps []step, body func(step)) {
+func (n neon) loops(steps []step, body func(step), end ...string) {
 	for _, s := range steps {
 		n.op("B %sTest", s.label)
 		n.line("%s:", s.label)
@@ -55,6 +55,9 @@ func (n neon) loops(steps []step, body func(step)) {
 		n.op("ADD $%d, R0, R2", s.bytes)
 		n.op("CMP R1, R2")
 		n.op("BLE %s", s.label)
+	}
+	for _, instruction := range end {
+		n.op("%s", instruction)
 	}
 	n.op("RET")
 }
@@ -159,6 +162,7 @@ func (n neon) sum(e element) {
 	n.op("ADD R5<<3, R4, R5")
 	n.op("MOVD from+48(FP), R0")
 	n.op("MOVD to+56(FP), R1")
+	n.op("MOVD ZR, FPSR")
 	if e.float {
 		n.op("MOVD by_mode+64(FP), R6")
 		n.op("MOVD by_factor+72(FP), R9")
@@ -203,7 +207,7 @@ func (n neon) sum(e element) {
 		} else {
 			n.store(s, "R8", 0)
 		}
-	})
+	}, "MOVD FPSR, R9", "MOVW R9, flags+88(FP)")
 }
 
 // scale applies by to the first count accumulators.

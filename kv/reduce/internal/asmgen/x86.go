@@ -61,10 +61,13 @@ func (x x86) half(n int) string { return fmt.Sprint(x.pick("Y", "X"), n) }
 
 func (x x86) and() string { return x.pick("VPANDD", "VPAND") }
 
-// loops writes a kernel's loops and its return.
-func (x x86) loops(steps []step, body func(step)) {
+// loops writes a kernel's loops, the instructions that end it, and its return.
+func (x x86) loops(steps []step, body func(step), end ...string) {
 	for _, s := range steps {
 		x.loop(s, body)
+	}
+	for _, instruction := range end {
+		x.op("%s", instruction)
 	}
 	x.op("VZEROUPPER")
 	x.op("RET")
@@ -124,8 +127,18 @@ func (x x86) sum(e element) {
 	x.op("LEAQ (SI)(BX*8), BX")
 	x.op("MOVQ from+48(FP), AX")
 	x.op("MOVQ to+56(FP), DX")
+	x.op("MOVL $0, flags+88(FP)")
+	var end []string
 	if e.float {
 		x.op("MOVQ by_mode+64(FP), R8")
+		x.op("CMPQ R8, $const_keep")
+		x.op("JEQ cleared")
+		x.op("STMXCSR flags+88(FP)")
+		x.op("BTRL $const_overflowBit, flags+88(FP)")
+		x.op("JCC cleared")
+		x.op("LDMXCSR flags+88(FP)")
+		x.line("cleared:")
+		end = []string{"CMPQ R8, $const_keep", "JEQ 2(PC)", "STMXCSR flags+88(FP)"}
 		x.op("VBROADCASTSD by_factor+72(FP), %s", x.reg(xFactor))
 	}
 	vector, perVector := x.vector(), 1
@@ -165,7 +178,7 @@ func (x x86) sum(e element) {
 		for i := range s.vectors {
 			x.write(e, s, i)
 		}
-	})
+	}, end...)
 }
 
 // pair sums two inputs with their addresses in registers, and leaves the tail and any

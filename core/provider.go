@@ -156,6 +156,12 @@ type Polled interface {
 	Ack()
 }
 
+// A Counter is a link that can tell how much has arrived. Without it, the results of a round in place are copied once more.
+type Counter interface {
+	// Unread is a number of bytes that the next Read can return in full.
+	Unread() int
+}
+
 // A Mapper is a link to a peer whose pool memory can be mapped here, so that
 // payloads are borrowed where they lie. Without it, they are copied.
 type Mapper interface {

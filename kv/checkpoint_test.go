@@ -252,8 +252,6 @@ func TestAllGoBackWhenAServerIsLost(t *testing.T) {
 		j.requireStored(w.Client, x)
 		requireFailure(t, w.Pull(j.ctx, ramp("later", 1, 1)), kv.ErrUnknownKey)
 	}
-	require.Error(t, ws[0].PushPull(j.ctx, kv.Sum, one(x), one(blank(x))))
-	j.regroup(ws, 0, 1)
 	j.requireMean(ws...)
 }
 

@@ -82,7 +82,7 @@ func startService(cfg Config, role wire.Role, responds bool, start func(*Service
 	s, sample := &Service{memory: memory{p.Pool}, cfg: cfg, process: p}, func(context.Context, *process.Sample) {}
 	if role == wire.Server {
 		s.server = server.New(p, server.Config{
-			Threads: cfg.Threads, Pace: cfg.pace(), Responds: responds,
+			Threads: cfg.Threads, Pace: cfg.pace(), Responds: responds, RoundTimeout: cfg.RoundTimeout,
 			Data: cfg.Data, Logs: cfg.Durability == DurabilityLog, CheckpointInterval: cfg.CheckpointInterval, KeepCheckpoints: cfg.KeepCheckpoints,
 		})
 		sample = s.server.Sample

@@ -28,6 +28,17 @@ type JobStatus struct {
 	// Largest has the ten largest keys, and Slowest the ten ranks that have kept rounds waiting longest.
 	Largest []KeySize
 	Slowest []Lag
+
+	// Waits has the ten keys that have waited longest.
+	Waits []Wait
+}
+
+// A Wait is a round, or an exchange, that some workers have yet to join. Its key is cut off after 256 bytes.
+type Wait struct {
+	Key      string
+	Exchange bool
+	Age      time.Duration
+	Missing  []int // the first 64 ranks; none if an exchange waits for the server's own code
 }
 
 // WorkerStatus is one of the first 64 workers that are present.
@@ -110,8 +121,13 @@ func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
 }
 
 func (j *JobStatus) rank(reports []wire.ServerReport) {
-	sizes, lags := map[string]KeySize{}, map[int]Lag{}
+	sizes, lags, waits := map[string]KeySize{}, map[int]Lag{}, map[string]Wait{}
 	for _, r := range reports {
+		for _, w := range r.Waits {
+			if key := string(w.Key); w.Age > waits[key].Age {
+				waits[key] = Wait{key, w.Exchange, w.Age, w.Missing}
+			}
+		}
 		for _, k := range r.Largest {
 			key := string(k.Key)
 			if k.Table {
@@ -127,5 +143,6 @@ func (j *JobStatus) rank(reports []wire.ServerReport) {
 	}
 	j.Largest = slices.SortedFunc(maps.Values(sizes), func(a, b KeySize) int { return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Key, b.Key)) })
 	j.Slowest = slices.SortedFunc(maps.Values(lags), func(a, b Lag) int { return cmp.Compare(b.Time, a.Time) })
+	j.Waits = slices.SortedFunc(maps.Values(waits), func(a, b Wait) int { return cmp.Compare(b.Age, a.Age) })[:min(len(waits), wire.MaxListed)]
 	j.Largest, j.Slowest = j.Largest[:min(len(j.Largest), wire.MaxListed)], j.Slowest[:min(len(j.Slowest), wire.MaxListed)]
 }

@@ -125,10 +125,13 @@ func TestClientsCannotSpoilTheLastCheckpoint(t *testing.T) {
 		})
 		t.Run("that use up the descriptors", func(t *testing.T) {
 			j := start(t, "prlimit", "--nofile=64")
-			for range 24 {
-				j.client("wait", 4, 1)
-			}
-			j.services[0].logs("too many open files")
+			clients := 0
+			j.services[0].watch("its descriptors ran out", func() bool {
+				if clients++; clients <= 64 { // Each takes one at least.
+					j.client("wait", 4, 1)
+				}
+				return strings.Contains(j.services[0].stderr.String(), "too many open files")
+			})
 			assert.EqualValues(t, 1, j.stopsWithACheckpoint())
 		})
 		t.Run("that are stopped", func(t *testing.T) {

@@ -62,6 +62,9 @@ type (
 	// A Window is memory that a peer has lent. It can be borrowed, fetched from or written to.
 	Window = transfer.Window
 
+	// Spans are the bytes of a grant that have been written.
+	Spans = transfer.Spans
+
 	// A Transfer follows one fetch from a window, or one write into it.
 	Transfer = transfer.Transfer
 

@@ -52,6 +52,7 @@ type Peer struct {
 type route struct {
 	provider           string
 	rails, inlineLimit int
+	maps               bool
 }
 
 func (p *Peer) connected(s *handshake.Session, r handshake.Route) {
@@ -91,6 +92,9 @@ func (p *Peer) Rails() int { return p.route.Load().rails }
 // InlineLimit is the size up to which a payload arrives sooner inside a message
 // than under a grant. It trades copies against a round trip.
 func (p *Peer) InlineLimit() int { return p.route.Load().inlineLimit }
+
+// Maps reports whether the peer maps pool memory that it is lent.
+func (p *Peer) Maps() bool { return p.route.Load().maps }
 
 // Err says why the connection ended, or is nil.
 func (p *Peer) Err() error {
@@ -206,7 +210,7 @@ func (r *receiver) Routed(provider string) {
 	case r.conn.First.Writer != nil:
 		limit = 8 << 10
 	}
-	r.route.Store(&route{provider, len(r.conn.Rails), limit})
+	r.route.Store(&route{provider, len(r.conn.Rails), limit, r.conn.Mapper != nil})
 }
 
 func (r *receiver) Down(err error) {

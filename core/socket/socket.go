@@ -110,6 +110,13 @@ func (l *link) Read(p []byte) (int, error) {
 	}
 }
 
+// Unread implements [core.Counter]. It leaves an error to Read.
+func (l *link) Unread() int {
+	var n int32
+	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(l.fd), unix.SIOCINQ, uintptr(unsafe.Pointer(&n)))
+	return int(n)
+}
+
 func (l *link) Write(parts [][]byte) (int, error) {
 	total := 0
 	for len(parts) > 0 {

@@ -85,8 +85,9 @@ func (w writer) server(r *wire.ServerReport) {
 	}
 	for provider, t := range r.Traffic {
 		for direction, bytes := range map[string]int64{"received": t.Received, "sent": t.Sent} {
-			put(w, "bytes_total", "Tensor bytes of pushes, pulls and rounds.", bytes, "provider", provider, "direction", direction)
+			put(w, "bytes_total", "Tensor bytes of pushes, pulls, rounds and exchanges.", bytes, "provider", provider, "direction", direction)
 		}
+		put(w, "exchanges_total", "Workers' exchanges that were answered.", t.Exchanges, "provider", provider)
 		put(w, "request_failures_total", "Requests that failed or were cancelled.", t.Failures, "provider", provider)
 		var count uint64
 		buckets := map[float64]uint64{}
@@ -106,6 +107,7 @@ func (w writer) server(r *wire.ServerReport) {
 		}
 		put(w, "worker_lag_seconds_total", "How long rounds have waited for a worker that came last, for the ten slowest.", lag.Time.Seconds(), "worker", strconv.Itoa(lag.Rank))
 	}
+	w.waits(r)
 	if !r.Durable {
 		return
 	}
@@ -115,5 +117,16 @@ func (w writer) server(r *wire.ServerReport) {
 	put(w, "checkpoint_failures_total", "Checkpoints that this server could not write.", r.Saves.Failed)
 	if r.Saves.Written > 0 {
 		put(w, "checkpoint_timestamp_seconds", "When the last was written.", r.Saves.Last.Unix())
+	}
+}
+
+func (w writer) waits(r *wire.ServerReport) {
+	put(w, "waiting_keys", "Keys whose rounds or exchanges wait for a worker.", r.Waiting)
+	named := map[string]bool{} // Keys that were cut short, or are not UTF-8, may look the same.
+	for _, wait := range r.Waits {
+		if key := strings.ToValidUTF8(string(wait.Key), "\uFFFD"); !named[key] {
+			named[key] = true
+			put(w, "key_wait_seconds", "How long a key has waited, for the ten oldest.", wait.Age.Seconds(), "key", key, "missing", wait.Ranks())
+		}
 	}
 }

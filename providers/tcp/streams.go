@@ -33,6 +33,8 @@ type striped struct {
 	rails []core.Link
 }
 
+func (s striped) Unread() int { return s.Link.(core.Counter).Unread() }
+
 func (s striped) Rails() []core.Link { return s.rails }
 
 func closeAll(links []core.Link) {

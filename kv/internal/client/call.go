@@ -37,7 +37,8 @@ type call struct {
 }
 
 type callState struct {
-	op      wire.Op // Send for an exchange
+	op      wire.Op    // Send for an exchange
+	epoch   wire.Epoch // the generation in which it began
 	tensors int
 	pending int            // open requests, and one more until the call is sealed
 	fenced  *tensor.Fenced // while it waits for its GPU
@@ -45,6 +46,7 @@ type callState struct {
 	tx      *transaction   // that it is, or is part of; or nil
 	exposed bool           // some of its memory is the pool's or a GPU's, which a server can reach by itself
 	loose   bool
+	copies  *tensor.Copies
 	traces  []Trace
 
 	err         error
@@ -60,7 +62,7 @@ func (c *Client) newCall(op wire.Op, tensors int) (*call, error) {
 	}
 	c.inFlight += tensors
 	k := c.calls.Get()
-	k.client, k.callState = c, callState{op: op, tensors: tensors, pending: 1}
+	k.client, k.callState = c, callState{op: op, epoch: c.generation.Generation, tensors: tensors, pending: 1}
 	return k, nil
 }
 
@@ -71,6 +73,8 @@ func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
 		if c.generation.broken != nil {
 			return nil, c.generation.broken
 		}
+	case c.storeLost:
+		return nil, wire.ErrRestarted
 	case rollback != nil:
 		c.rollback = nil
 		return nil, rollback
@@ -79,6 +83,7 @@ func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
 			return nil, err
 		}
 	}
+	c.usedStore = c.usedStore || !op.Collective()
 	return c.newCall(op, tensors)
 }
 
@@ -86,6 +91,7 @@ func (c *Client) admit(op wire.Op, tensors int) (*call, error) {
 func (k *call) newRequest(s *connection, key string, first int) *request {
 	r := k.client.requests.Get()
 	r.call, r.server, r.key, r.first, r.onGPU, r.witness = k, s, key, first, false, false
+	r.gpu, r.landed, r.touched = nil, container.Emptied(r.landed), false
 	k.requests = append(k.requests, r)
 	return r
 }
@@ -170,6 +176,14 @@ func (k *call) Wait(ctx context.Context, use uint64) error {
 		defer cancel()
 	}
 	err := k.finish(ctx)
+	if err == nil && k.copies != nil {
+		c.mu.Unlock()
+		err = k.copies.Finish()
+		c.mu.Lock()
+	}
+	if err != nil && k.op == wire.Round {
+		err = k.spoil(err)
+	}
 	if k.batch.staged.Len() > 0 {
 		c.mu.Unlock()
 		k.batch.end(err == nil)
@@ -256,6 +270,9 @@ func (k *call) interrupted(why error) error {
 		if !r.open || !k.op.Moves() {
 			continue
 		}
+		if r.suspended > 0 {
+			return fmt.Errorf("waiting on key %s for %v to come back: %w", wire.Quote(r.key), r.server.peer, why)
+		}
 		if k.op == wire.Round && errors.Is(why, context.DeadlineExceeded) {
 			if missing := k.client.missingWorkers(r); missing != "" {
 				return fmt.Errorf("waiting on key %s for %s: %w", wire.Quote(r.key), missing, why)
@@ -272,7 +289,7 @@ func (k *call) recycle() {
 		r.src.Memory, r.dst.Memory, r.result, r.payload, r.from, r.to, r.listed, r.key = nil, nil, nil, nil, nil, nil, nil, ""
 		c.requests.Put(r)
 	}
-	k.requests, k.located, k.holder.Keys, k.traces, k.tx = container.Emptied(k.requests), container.Emptied(k.located), container.Emptied(k.holder.Keys), nil, nil
+	k.requests, k.located, k.holder.Keys, k.traces, k.tx, k.copies = container.Emptied(k.requests), container.Emptied(k.located), container.Emptied(k.holder.Keys), nil, nil, nil
 	c.inFlight -= k.tensors
 	c.calls.Put(k)
 }
@@ -333,9 +350,11 @@ func (k *call) refuse(r *request, f *wire.Failure) {
 
 // giveUp tells the servers why, which they pass on to the other workers of a round.
 func (k *call) giveUp(requests []*request, f *wire.Failure) {
-	why := f.AppendCause(nil)
+	why, g := f.AppendCause(nil), &k.client.generation
+	g.failed = g.failed || k.op == wire.Round
 	for _, r := range requests {
 		if r.open {
+			r.withdraw()
 			r.server.cancel(r, why)
 			r.tx = nil
 			r.takeBack()
@@ -348,6 +367,7 @@ func (k *call) giveUp(requests []*request, f *wire.Failure) {
 func (r *request) takeBack() {
 	k := r.call
 	r.open = false
+	r.endWatch()
 	if r.src.Memory != nil {
 		k.quarantined = r.src.Revoke() || k.quarantined
 	}

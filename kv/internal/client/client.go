@@ -55,7 +55,12 @@ type Client struct {
 	origin   wire.Origin
 	rollback error // that no call has reported yet
 
+	// storeLost is set if a store that the client has used has gone with the scheduler, which alone could have told what was lost.
+	usedStore, storeLost bool
+
 	generation generation
+	spoiled    map[uintptr]struct{} // the inputs that failed rounds have overwritten
+	overlaps   tensor.Overlaps
 
 	id           uint64        // names it to the servers
 	epoch        time.Duration // makes [wire.Clock] the time of day, by which the servers compare the ages of transactions

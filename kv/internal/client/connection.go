@@ -2,8 +2,11 @@ package client
 
 import (
 	"bytes"
+	"cmp"
+	"context"
 	"time"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/process"
 	"github.com/pinion-ps/pinion/kv/internal/session"
@@ -25,6 +28,14 @@ type connection struct {
 	peer    *fabric.Peer // the latest
 	posted  bool         // something, since the last flush
 	header  []byte
+
+	// These are for rounds.
+	suspended    []*request    // in order, with nil for those that were given up
+	roundAlarm   process.Alarm // ends their wait
+	finished     finished
+	ledger       wire.Ledger // nil unless it has been shared on this peer
+	ledgerBuffer core.Buffer
+	ledgerGrant  *fabric.Grant
 }
 
 // A request is one message to one server.
@@ -38,9 +49,10 @@ type request struct {
 	// These say what it is, so that it can be sent in each attempt.
 	head     wire.Request
 	from, to []byte
-	listed   []byte // ids or keys
-	onGPU    bool
-	witness  bool // it is sent only if the key turns out to be new
+	listed   []byte   // ids or keys
+	gpu      core.GPU // that to lies on, or nil
+	onGPU    bool     // from or to does
+	witness  bool     // it is sent only if the key turns out to be new
 
 	id              uint32
 	open            bool
@@ -48,6 +60,8 @@ type request struct {
 	result          []byte // where an inline result goes, or a copy of the answer to a question
 	header, payload []byte
 	shape           []int64 // the storage of head's
+	suspended       int     // its place among the connection's, from 1; or 0
+	roundState
 }
 
 // describe sets the request's header, and keeps no memory of the caller's in it.
@@ -63,6 +77,13 @@ func (c *Client) addServer(rank int) *connection {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		s.fail(s.session.Tick(time.Now()))
+	}
+	s.roundAlarm.Ring = func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if len(s.suspended) > 0 {
+			s.giveUpRounds(s.session.Cause)
+		}
 	}
 	c.servers = append(c.servers, s)
 	c.away++
@@ -85,9 +106,21 @@ func (s *connection) fitsInline(r *request, bytes int64) bool {
 func (s *connection) lend(r *request, header wire.Request) error {
 	inline := 0
 	r.src.Memory, r.dst.Memory, r.payload, r.result = nil, nil, r.listed, nil
+	r.src.Private, r.dst.Private, r.dst.Landed = false, false, nil
+	if header.Op == wire.Round {
+		header.Stamp = wire.Stamp(s.finished.seen)
+	}
 	switch {
-	case header.Flags.Has(wire.FlagGivenUp|wire.FlagBare) || !header.Op.Moves():
-	case !header.Op.Rows() && s.fitsInline(r, header.Size):
+	case s.attempt == nil && suspends(header.Op):
+		if err := cmp.Or(s.client.generation.broken, context.Cause(s.client.Life)); err != nil {
+			return err
+		}
+		r.open = true
+		r.call.pending++
+		s.suspend(r)
+		return nil
+	case header.Flags.Has(wire.FlagGivenUp|wire.FlagBare|wire.FlagLanded) || !header.Op.Moves():
+	case !header.Op.Rows() && len(r.landed) == 0 && s.fitsInline(r, header.Size):
 		inline, r.payload, r.result = int(header.Size), r.from, r.to
 		if header.Op.Gives() {
 			header.Flags |= wire.FlagInlineIn
@@ -97,10 +130,15 @@ func (s *connection) lend(r *request, header wire.Request) error {
 		}
 	default:
 		r.src.Memory, r.dst.Memory = r.from, r.to
+		if header.Op == wire.Round {
+			header.Flags |= s.lendRound(r)
+		}
 	}
 	err := s.open(r, &header, inline)
 	if err == nil {
 		r.call.pending++
+	} else {
+		r.endWatch()
 	}
 	return err
 }
@@ -117,7 +155,9 @@ func (s *connection) open(r *request, header *wire.Request, inline int) (err err
 	if r.id, err = s.session.Begin(r, header.Op, inline); err != nil {
 		return err
 	}
-	header.ID = r.id
+	if header.ID = r.id; r.watched {
+		s.ledger.Clear(r.id)
+	}
 	r.header = header.Append(r.header[:0], r.key)
 	if err = s.send(r); err != nil {
 		s.session.Cancel(r.id)
@@ -138,6 +178,9 @@ func (s *connection) send(r *request) error {
 	}
 	if r.dst.Memory != nil {
 		c.grants = append(c.grants, &r.dst)
+	}
+	if r.marks.Memory != nil {
+		c.grants = append(c.grants, &r.marks)
 	}
 	if err := s.peer.Post(fabric.Message{Header: r.header, Payload: r.payload, Grants: c.grants}); err != nil {
 		if s.peer.Err() != nil {
@@ -170,7 +213,9 @@ func (c *Client) push() {
 }
 
 func (s *connection) cancel(r *request, why []byte) {
-	if tell := s.session.Cancel(r.id); tell {
+	if r.suspended > 0 {
+		s.unsuspend(r)
+	} else if tell := s.session.Cancel(r.id); tell {
 		s.queue(wire.Request{Op: wire.Cancel, ID: r.id}, "", why)
 	}
 }
@@ -192,6 +237,9 @@ func (s *connection) answered(id uint32, code wire.Code, d *fabric.Delivery) boo
 		r.open = false
 		return r.tx.answered(r, err, d)
 	}
+	if err != nil {
+		r.withdraw()
+	}
 	r.takeBack()
 	defer k.settle()
 	switch {
@@ -200,6 +248,19 @@ func (s *connection) answered(id uint32, code wire.Code, d *fabric.Delivery) boo
 	case err != nil:
 	case !k.op.Moves():
 		r.result = bytes.Clone(d.Payload)
+	case k.op == wire.Round:
+		receipt, ok := wire.ParseReceipt(d.Header)
+		if !ok || len(d.Payload) != len(r.result) && receipt.Keep { // Without a result, an earlier server has written it.
+			k.cancel(wire.Malformed("reply"))
+			return false
+		}
+		copy(r.result, d.Payload)
+		r.touched = true
+		if k.epoch == s.client.generation.Generation {
+			if err = s.finished.add(r, receipt); err != nil {
+				k.cancel(err)
+			}
+		}
 	case len(d.Payload) == len(r.result) || k.loose && len(d.Payload) < len(r.result):
 		copy(r.result, d.Payload)
 		if len(k.traces) > 0 {

@@ -69,9 +69,13 @@ func (c *Client) recallCounts(ctx context.Context, tensors []tensor.Tensor) (*co
 
 func (c *Client) forgetCounts(n *counts) {
 	for _, s := range c.servers {
-		for _, r := range s.session.Pending() {
-			n.find(r.key) // The count of a round that is under way must not start again.
+		// The count of a round that is under way, or may be announced again, must not start again.
+		for _, r := range append(s.session.Pending(), s.suspended...) {
+			if r != nil {
+				n.find(r.key)
+			}
 		}
+		s.finished.each(func(header *wire.Request, _ []byte) { n.find(string(header.Key)) })
 	}
 	for key, count := range n.older {
 		c.home(key).queue(wire.Request{Op: wire.Forget, Seq: *count}, key, nil)

@@ -21,6 +21,9 @@ type generation struct {
 	ranks  []int
 	broken error // why the worker has left it
 	counts *counts
+
+	failed    bool // some round has
+	exchanges bool // it has had one, and so ends with the loss of a server
 }
 
 // Members gives the ranks of the worker's generation.
@@ -79,12 +82,8 @@ func (c *Client) enterGeneration() {
 	g.Membership = wire.Membership{Generation: named.Epoch, Index: slices.Index(g.ranks, c.Placement.GroupRank()), Size: len(g.ranks)}
 	c.generation = g
 	for _, s := range c.servers {
-		s.sendMembership()
-	}
-	for _, s := range c.servers {
-		if s.attempt == nil {
-			c.leaveGeneration(s.session.Cause)
-		}
+		s.finished.log.Reset()
+		s.resume()
 	}
 }
 
@@ -97,6 +96,7 @@ func (c *Client) leaveGeneration(why error) {
 	g.broken, g.Left = why, wire.Fail(why)
 	for _, s := range c.servers {
 		s.sendMembership()
+		s.failSuspended(why)
 	}
 }
 

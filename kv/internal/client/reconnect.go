@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -59,8 +60,14 @@ func (a *attempt) Message(p *fabric.Peer, d *fabric.Delivery) {
 		a.signal.Fire()
 	case a.opened == nil:
 		a.opened = new(wire.Opened)
-		valid = json.Unmarshal(d.Payload, a.opened) == nil
+		valid = json.Unmarshal(d.Payload, a.opened) == nil && a.opened.Loops > 0 && a.opened.Loops <= math.MaxUint16
 		a.signal.Fire()
+	case id == wire.NoticeID:
+		var waits []wire.Wait
+		valid = json.Unmarshal(d.Payload, &waits) == nil
+		for _, w := range waits {
+			w.Log(s.client.Logger)
+		}
 	case s.attempt == a:
 		valid = s.answered(id, code, d)
 		s.client.push()
@@ -165,7 +172,7 @@ func (c *Client) catchUp(ctx context.Context) {
 func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 	c, lost := s.client, s.session.Cause
 	if a.opened.Origin != c.origin {
-		c.rollBack(a.opened.Origin)
+		c.rollBack(a.opened)
 	}
 	if lost != nil {
 		c.Logger.Info("reached a server again", "server", peer.String())
@@ -174,7 +181,6 @@ func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 	s.alarm.Set(time.Time{})
 	s.attempt, s.peer = a, peer
 	c.away--
-	s.sendMembership()
 	for _, r := range s.session.Pending() {
 		if !r.open {
 			continue
@@ -183,6 +189,7 @@ func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 			r.call.cancel(err)
 		}
 	}
+	s.resume()
 	c.eachTransaction(func(t *transaction) {
 		if t.stage == txWaiting {
 			t.attempt()
@@ -194,27 +201,34 @@ func (s *connection) connected(a *attempt, peer *fabric.Peer) {
 }
 
 // rollBack drops all that belongs to the store as it was.
-func (c *Client) rollBack(origin wire.Origin) {
+func (c *Client) rollBack(opened *wire.Opened) {
+	origin := opened.Origin
 	first := c.origin == wire.Origin{}
 	c.origin = origin
 	if first {
 		return
 	}
-	c.Logger.Warn("the job went back to a checkpoint", "version", origin.Version)
-	c.rollback = &RollbackError{Version: origin.Version, Time: origin.When()}
+	why := error(wire.ErrRestarted)
+	if opened.Durable {
+		c.Logger.Warn("the job went back to a checkpoint", "version", origin.Version)
+		c.rollback = &RollbackError{Version: origin.Version, Time: origin.When()}
+		why = c.rollback
+	} else {
+		c.storeLost = c.usedStore
+	}
 	for t := c.transactions.Last(); t != nil; t = c.transactions.Last() { // From the last, so that none starts when an earlier one ends.
 		if t.call != nil {
-			t.call.cancel(c.rollback)
+			t.call.cancel(why)
 		} else {
-			t.stop(c.rollback)
+			t.stop(why)
 		}
 	}
 	for _, s := range c.servers {
 		if s.attempt != nil {
-			s.peer.Abort(c.rollback)
+			s.peer.Abort(why)
 			s.disconnected(core.Errorf(core.ErrPeerLost, "%v is going back to checkpoint %d", s.peer, origin.Version))
 		}
-		cancelCalls(s.session.Pending(), c.rollback)
+		cancelCalls(s.session.Pending(), why)
 	}
 }
 
@@ -222,7 +236,7 @@ func (s *connection) disconnected(why error) {
 	c := s.client
 	s.attempt = nil
 	c.away++
-	c.leaveGeneration(why)
+	s.interrupt(why)
 	failed := s.session.Disconnected(time.Now(), why)
 	c.eachTransaction(func(t *transaction) { t.Disconnected(s.rank, why) })
 	s.fail(failed)
@@ -268,6 +282,7 @@ func (s *connection) fail(requests []*request) {
 // abandon fails what waits for a server when the client itself is closing.
 func (s *connection) abandon() {
 	s.fail(s.session.Disconnected(time.Now(), core.Errorf(core.ErrClosed, "%w", s.session.Cause)))
+	s.giveUpRounds(s.session.Cause)
 }
 
 // redial tries until the connection is up or the client is closed. It takes the mutex.

@@ -51,21 +51,6 @@ func (c *Client) StartStep(ctx context.Context, scope Scope, rule optimize.Rule,
 	return c.start(ctx, &w)
 }
 
-// StartRound starts a round for each tensor of in, whose result goes to the tensor of out at the same index.
-func (c *Client) StartRound(ctx context.Context, flags wire.Flags, in, out []tensor.Tensor) (async.Handle, error) {
-	for i := range in {
-		a, b := &in[i], &out[i]
-		from, _ := tensor.Offset(a)
-		to, _ := tensor.Offset(b)
-		if !tensor.Spec(a.Info).Equal(tensor.Spec(b.Info)) || from != to || len(a.Data) != len(b.Data) {
-			return async.Handle{}, core.Errorf(wire.ErrMismatch, "key %s: the input is %v in %d bytes, but the output is %v in %d",
-				wire.Quote(a.Key), tensor.Spec(a.Info), len(a.Data), tensor.Spec(b.Info), len(b.Data))
-		}
-	}
-	w := work{op: wire.Round, flags: flags, in: in, out: out}
-	return c.start(ctx, &w)
-}
-
 // check finds what is wrong with a call before any of it is sent. It needs no mutex.
 func (c *Client) check(ctx context.Context, w *work) error {
 	for _, tensors := range [...][]tensor.Tensor{w.in, w.out} {
@@ -90,6 +75,16 @@ func (c *Client) check(ctx context.Context, w *work) error {
 // start checks work, and announces it now or when its GPU is ready. It takes the mutex.
 func (c *Client) start(ctx context.Context, w *work) (async.Handle, error) {
 	err := c.check(ctx, w)
+	if err == nil && w.op == wire.Round {
+		err = c.refuseSpoiled(ctx, w)
+	}
+	var copies *tensor.Copies
+	if err == nil && (w.op != wire.Send || len(w.out) > 1) { // One server has read what was sent before it replies.
+		copies, err = c.overlaps.Separate(ctx, c.Pool, w.op, w.in, w.out)
+	}
+	if copies != nil {
+		w.in, w.out = copies.In, copies.Out
+	}
 	if err == nil && w.op.Collective() {
 		err = c.awaitGeneration(ctx)
 	}
@@ -122,7 +117,8 @@ func (c *Client) start(ctx context.Context, w *work) (async.Handle, error) {
 	if err != nil {
 		return async.Handle{}, err
 	}
-	k.loose, k.traces, k.exposed = w.flags.Has(wire.FlagLoose), w.traces, w.exposed
+	k.loose, k.traces, k.exposed, k.copies = w.flags.Has(wire.FlagLoose), w.traces, w.exposed, copies
+	c.generation.exchanges = c.generation.exchanges || w.op == wire.Send
 	var fences []core.Fence
 	if w.onGPU {
 		k.located = append(append(k.located, w.in...), w.out...)
@@ -206,7 +202,7 @@ func (k *call) submit(scope Scope) {
 
 // postLater leaves the call in the fence queue.
 func (k *call) postLater(w work, fences []core.Fence) {
-	c, f, epoch := k.client, &tensor.Fenced{Fences: fences}, k.client.generation.Generation
+	c, f, epoch := k.client, &tensor.Fenced{Fences: fences}, k.epoch
 	tx := w.scope.Tx
 	if tx != nil && w.op.Writes() {
 		k.tx = &tx.transaction
@@ -260,16 +256,17 @@ func (k *call) post(w *work, flush func()) {
 	for i := range max(len(w.in), len(w.out)) {
 		var t *tensor.Tensor
 		var src, dst []byte
-		onGPU := false
+		var gpu core.GPU
 		if w.op.Takes() {
 			t = &w.out[i]
-			dst, onGPU = t.Data, tensor.Device(t) != nil
+			dst, gpu = t.Data, tensor.Device(t)
 		}
+		onGPU := gpu != nil
 		if w.op.Gives() {
 			t = &w.in[i]
 			src, onGPU = t.Data, onGPU || tensor.Device(t) != nil
 		}
-		k.describeTensor(t, w, src, dst, onGPU)
+		k.describeTensor(t, w, src, dst, gpu, onGPU)
 		if w.op != wire.Round {
 			k.holder.Keys = append(k.holder.Keys, t.Key)
 		} else if i%flushEvery == flushEvery-1 && flush != nil {
@@ -282,7 +279,7 @@ func (k *call) post(w *work, flush func()) {
 }
 
 // describeTensor adds a request to each server that has a part of t, or has to know of it.
-func (k *call) describeTensor(t *tensor.Tensor, w *work, src, dst []byte, onGPU bool) {
+func (k *call) describeTensor(t *tensor.Tensor, w *work, src, dst []byte, gpu core.GPU, onGPU bool) {
 	c := k.client
 	header := w.scope.reads()
 	header.Op, header.Flags, header.Rule, header.Length, header.Spec = k.op, header.Flags|w.flags, w.rule, int64(len(t.Data)), tensor.Spec(t.Info)
@@ -305,7 +302,7 @@ func (k *call) describeTensor(t *tensor.Tensor, w *work, src, dst []byte, onGPU 
 		r := k.newRequest(s, t.Key, first)
 		r.describe(header)
 		if holds || home && (header.Size == 0 || k.op == wire.Round) {
-			r.from, r.to, r.onGPU = src, dst, onGPU
+			r.from, r.to, r.gpu, r.onGPU = src, dst, gpu, onGPU
 		} else {
 			r.head.Flags |= wire.FlagBare
 			r.witness = !home && !header.Flags.Has(wire.FlagWitnessed)

@@ -22,6 +22,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
 const (
@@ -52,9 +54,10 @@ type Local struct {
 	// cache line, which makes a round of 1 MiB about 6% faster.
 	Block  []byte
 	Slices [][]byte
+	Loop   int // its number, from 0
 }
 
-func newLocal() Local { return Local{Block: make([]byte, 8<<10)} }
+func newLocal(loop int) Local { return Local{Block: make([]byte, wire.Block), Loop: loop} }
 
 // A Job is work for any loop. It can be submitted again once Done has been called, or Join has returned.
 type Job struct {
@@ -114,7 +117,7 @@ type loop struct {
 // New returns a group of n loops, or with 0 of as many as the cores call for.
 // run has the first loop call a function soon. The caller closes the group.
 func New(n int, run func(func())) *Group {
-	g := &Group{Local: newLocal(), run: run, adapts: n == 0, others: make([]*loop, cmp.Or(n, min(runtime.GOMAXPROCS(0), defaultLoops))-1)}
+	g := &Group{Local: newLocal(0), run: run, adapts: n == 0, others: make([]*loop, cmp.Or(n, min(runtime.GOMAXPROCS(0), defaultLoops))-1)}
 	g.turn = g.takeTurn
 	g.life, g.end = context.WithCancel(context.Background())
 	return g
@@ -160,7 +163,7 @@ func (g *Group) hand(job *Job, owner int) {
 	if l == nil {
 		l = &loop{wake: make(chan struct{}, 1)}
 		g.others[owner-1] = l
-		g.running.Go(func() { l.serve(g.life.Done()) })
+		g.running.Go(func() { l.serve(owner, g.life.Done()) })
 	}
 	// If the ring is full, the job waits to be taken back.
 	if placed := l.ring[l.tail].CompareAndSwap(nil, job); placed {
@@ -246,8 +249,8 @@ func yield() {
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 }
 
-func (l *loop) serve(end <-chan struct{}) {
-	local := new(newLocal())
+func (l *loop) serve(number int, end <-chan struct{}) {
+	local := new(newLocal(number))
 	for head, idleSince := 0, time.Now(); ; {
 		if job := l.ring[head].Load(); job != nil {
 			l.ring[head].Store(nil)

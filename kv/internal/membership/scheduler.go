@@ -330,8 +330,8 @@ func (s *Scheduler) announce() {
 		if m == nil || m.Role != wire.Server && !settled {
 			continue
 		}
-		if m.Role != wire.Server && m.Origin != (wire.Origin{}) && m.Origin != first.Origin && !first.Server.Durable {
-			s.refuse(m, core.Errorf(core.ErrPeerLost, "the job has been started again since this process joined it").Fix("restart this process too"))
+		if m.Role == wire.Client && m.Origin != (wire.Origin{}) && m.Origin != first.Origin && !first.Server.Durable {
+			s.refuse(m, wire.ErrRestarted)
 			continue
 		}
 		u := wire.Update{Placement: s.placement(m)}
@@ -339,6 +339,8 @@ func (s *Scheduler) announce() {
 			m.toldServers, u.Servers = s.assigned, &wire.Servers{Origin: first.Origin}
 			if m.Role != wire.Server {
 				s.origin = first.Origin
+			} else {
+				s.recallDeparture(m)
 			}
 			for _, server := range s.serversOf(m) {
 				u.Servers.List = append(u.Servers.List, wire.ServerAddr{ID: server.ID, Addr: server.Server.Addr})

@@ -76,6 +76,7 @@ func (s *Scheduler) endGrace() {
 	for rank := range s.workers {
 		if s.generation.absent(rank) {
 			s.generation.members[rank] = &member{rank: rank, gone: core.Errorf(core.ErrPeerLost, "worker %d has not come back to the scheduler", rank)}
+			s.tellDeparture(s.generation.members[rank], s.serversOf(s.generation.members[rank])...)
 		}
 	}
 }
@@ -143,6 +144,22 @@ func (s *Scheduler) startGeneration(ranks []*member) {
 	}
 }
 
+func (s *Scheduler) tellDeparture(worker *member, servers ...*member) {
+	for _, server := range servers {
+		s.send(server, wire.Update{Departure: &wire.Departure{Generation: s.generation.Epoch, Rank: worker.rank / s.size.Groups, Why: wire.Fail(worker.gone)}})
+	}
+}
+
+// recallDeparture tells a server that may be new if the generation has lost a worker, since the others would wait for it there.
+func (s *Scheduler) recallDeparture(server *member) {
+	for rank := server.rank % s.size.Groups; s.generation != nil && rank < len(s.generation.members); rank += s.size.Groups {
+		if m := s.generation.members[rank]; m != nil && m.gone != nil && !errors.Is(m.gone, errReplaced) {
+			s.tellDeparture(m, server)
+			return
+		}
+	}
+}
+
 func (s *Scheduler) workerLeft(m *member, why error) {
 	s.workers[m.rank] = nil
 	if errors.Is(why, errReplaced) {
@@ -152,10 +169,7 @@ func (s *Scheduler) workerLeft(m *member, why error) {
 		s.log(slog.LevelWarn, "a worker was lost", "cause", why)
 	}
 	if s.inGeneration(m) {
-		departure := &wire.Departure{Generation: s.generation.Epoch, Rank: m.rank / s.size.Groups, Why: wire.Fail(why)}
-		for _, server := range s.serversOf(m) {
-			s.send(server, wire.Update{Departure: departure})
-		}
+		s.tellDeparture(m, s.serversOf(m)...)
 	}
 	if count(s.workers) == 0 {
 		s.log(slog.LevelInfo, "all workers have left", "generation", s.generations)

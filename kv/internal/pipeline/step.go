@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"slices"
@@ -218,7 +219,7 @@ func (p *Pipeline) borrow(st *Step) error {
 // hold keeps what the step has borrowed valid for another loop, and reports whether it could.
 func (st *Step) hold() bool {
 	for _, o := range st.task.Operands {
-		for _, w := range [...]fabric.Window{o.Src, o.Dst} {
+		for _, w := range [...]fabric.Window{o.Src, o.Dst, o.Progress} {
 			if w.Len() == 0 || !w.Mapped() {
 				continue
 			}
@@ -258,6 +259,8 @@ func (p *Pipeline) write(st *Step) error {
 	}
 	for i, o := range st.task.Operands {
 		switch {
+		case o.InlineOut && st.task.Op == wire.Round:
+			st.task.Result = st.Result
 		case o.InlineOut:
 			// Such a tensor has one step. Answering now spares keeping its result.
 			st.task.Operands[i] = nil
@@ -268,6 +271,9 @@ func (p *Pipeline) write(st *Step) error {
 			}
 			st.pending++
 		}
+	}
+	if t := st.task; t.Result != nil && st.slots[0] != nil {
+		t.Result = bytes.Clone(t.Result) // It outlasts the step's scratch memory.
 	}
 	return nil
 }
@@ -281,6 +287,11 @@ func (p *Pipeline) endStep(st *Step) {
 	t, quarantined := st.task, false
 	for i := 0; st.pending > 0 && i < len(st.slots); i++ {
 		quarantined = st.transfers[i].Cancel() || quarantined
+	}
+	for i, o := range t.Operands {
+		if o != nil && o.written() && !st.transfers[i].Confirmed() {
+			o.Unconfirmed = true
+		}
 	}
 	p.scratch.give(st.scratch, quarantined)
 	p.scratch.steps--

@@ -28,6 +28,12 @@ type Work interface {
 type Operand struct {
 	Src, Dst fabric.Window
 
+	// Progress is further memory that the task's Work may use on any loop, if it is mapped.
+	Progress fabric.Window
+
+	// Unconfirmed is set once a write to Dst has finished that may not have landed; see [fabric.Transfer.Confirmed].
+	Unconfirmed bool
+
 	// With InlineIn the source is Payload. With InlineOut the result is given to Answer.
 	Payload             []byte
 	InlineIn, InlineOut bool
@@ -54,6 +60,9 @@ type Task struct {
 	// Computed, if set, is called on the first loop when a step has been computed. Such a task has no destination.
 	Land     func(offset int64) []byte
 	Computed func(*Step) error
+
+	// Result is that of a round with InlineOut operands, which its Work answers. It is valid during Finish.
+	Result []byte
 
 	stepSize int64 // 0 until the task has begun
 	next     int64 // where the next step starts

@@ -3,7 +3,9 @@ package server
 import (
 	"encoding/json"
 	"errors"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -37,7 +39,7 @@ func (c *conn) handle(r *wire.Request, d *fabric.Delivery) error {
 	switch err := r.Parse(d.Header); {
 	case err != nil:
 		return err
-	case !r.Op.Moves() && len(d.Windows) > 0:
+	case !r.Op.Moves() && r.Op != wire.Share && len(d.Windows) > 0:
 		return wire.Malformed("request")
 	case r.Op == wire.Report:
 		c.Reply(r.ID, wire.JSON(s.describe()), nil)
@@ -83,7 +85,7 @@ func (c *conn) open(id uint32, client uint64) {
 	c.Client, s.clients[client] = client, c
 	store := stored.Store
 	store.AddClients(1)
-	opened := wire.Opened{Session: store.Commits.Open(client, rand.Uint64()|1), Origin: stored.State.Origin, Durable: stored.Disk != nil}
+	opened := wire.Opened{Session: store.Commits.Open(client, rand.Uint64()|1), Origin: stored.State.Origin, Durable: stored.Disk != nil, Loops: c.Host.Loops.Len()}
 	stored.Opened()
 	if !s.used {
 		s.used = true
@@ -167,22 +169,24 @@ func (c *conn) end(why error) {
 	}
 }
 
-// drop ends the connections that match.
-func (s *Server) drop(why error, match func(*conn) bool) {
-	for c := range s.conns {
-		if match(c) {
-			c.Peer.Abort(why)
-			c.end(why)
-		}
-	}
+// drop ends every connection.
+func (s *Server) drop(why error) {
+	s.endAll(why, func(*conn) bool { return true }, func(p *fabric.Peer) { p.Abort(why) })
 }
 
-// leave ends the connections that match, with a goodbye.
-func (s *Server) leave(match func(*conn) bool) {
-	for c := range s.conns {
-		if match(c) {
-			c.Peer.Leave() // It comes first, so that the client repeats its calls, and hears no refusal of them.
-			c.end(wire.ErrClosed)
+// leave ends the connections that match, among which are all workers', with a goodbye.
+func (s *Server) leave(match func(*conn) bool) { s.endAll(wire.ErrClosed, match, (*fabric.Peer).Leave) }
+
+// endAll hangs up on all before it ends any, so that clients repeat their calls, and hear no refusal of them.
+func (s *Server) endAll(why error, match func(*conn) bool, hangUp func(*fabric.Peer)) {
+	s.rounds.Interrupt(func() {
+		conns := slices.DeleteFunc(slices.Collect(maps.Keys(s.conns)), func(c *conn) bool { return !match(c) })
+		for _, c := range conns {
+			hangUp(c.Peer)
 		}
-	}
+		for _, c := range conns {
+			c.end(why)
+		}
+	})
+	clear(s.entered)
 }

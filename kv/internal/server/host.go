@@ -34,7 +34,7 @@ func (s *Server) tick() {
 }
 
 func (h storageHost) DropClients(why error) {
-	h.drop(why, func(*conn) bool { return true })
+	h.drop(why)
 	for a := range h.sessions {
 		a.drop(why)
 	}

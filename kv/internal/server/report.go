@@ -53,6 +53,10 @@ func (s *Server) describe() wire.ServerReport {
 	for provider, t := range s.host.Traffic {
 		r.Traffic[provider] = *t
 	}
+	if s.Exchanges != nil {
+		s.Exchanges.AddTraffic(r.Traffic)
+	}
+	r.Waits, r.Waiting = s.waits()
 	r.Slowest = slices.DeleteFunc(slices.Clone(s.rounds.Lags), func(l wire.Lag) bool { return l.Time == 0 })
 	slices.SortFunc(r.Slowest, func(a, b wire.Lag) int { return cmp.Compare(b.Time, a.Time) })
 	r.Slowest = r.Slowest[:min(len(r.Slowest), wire.MaxListed)]

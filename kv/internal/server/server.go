@@ -46,6 +46,8 @@ type Config struct {
 	Pace     pipeline.Pace
 	Responds bool // it takes exchanges
 
+	RoundTimeout time.Duration
+
 	Data               string
 	Logs               bool // each commit is synced to the data folder
 	CheckpointInterval time.Duration
@@ -73,6 +75,7 @@ type Server struct {
 	host       *service.Host
 	handlers   [wire.Ops]service.Handler
 	watchers   []service.Watcher
+	waiters    []service.Waiter
 	cancellers []service.Canceller
 	rounds     *round.Service
 
@@ -82,6 +85,7 @@ type Server struct {
 	questions map[int][]question // for the other servers, by rank
 	alarm     process.Alarm      // the store's
 	entered   map[int]wire.Epoch // the last generation of each rank
+	watch     watch
 	used      bool
 	leading   int          // checkpoints that clients have asked for
 	request   wire.Request // the one being handled
@@ -167,10 +171,11 @@ func (s *Server) claim(ctx context.Context, at wire.Placement) error {
 	s.Node.Expect(at.Size.Workers)
 	loops := loop.New(s.cfg.Threads, s.Node.Run)
 	s.host = &service.Host{
-		Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Run: s.Node.Run, Pool: s.Pool, Loops: loops, Storage: stored,
+		Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Run: s.Node.Run, Watch: s.startWatch, Pool: s.Pool, Loops: loops, Storage: stored,
 		Pipeline: pipeline.New(rank, s.cfg.Pace, s.Pool, loops, s.Node.Run), Traffic: map[string]*wire.Traffic{},
 	}
 	s.alarm.Ring = func() { s.Node.Run(s.tick) }
+	s.watch.alarm.Ring = func() { s.Node.Run(s.checkWaits) }
 	s.rounds = round.New(s.host)
 	var exchanges service.Service = exchange.Refuser{}
 	if s.cfg.Responds {
@@ -190,6 +195,9 @@ func (s *Server) add(services ...service.Service) {
 		}
 		if w, ok := each.(service.Watcher); ok {
 			s.watchers = append(s.watchers, w)
+		}
+		if w, ok := each.(service.Waiter); ok {
+			s.waiters = append(s.waiters, w)
 		}
 		if c, ok := each.(service.Canceller); ok {
 			s.cancellers = append(s.cancellers, c)
@@ -289,7 +297,11 @@ func (s *Server) Accept(hello wire.Hello) (fabric.Welcome, error) {
 // Close stops the process, syncs the log, and frees what the server stored. The caller then closes the pool.
 func (s *Server) Close() error {
 	if s.host != nil {
-		s.Call(s.host.Loops.Close) // The other loops let go of the clients' memory before the node does.
+		s.Call(func() {
+			s.stopping.Store(true)
+			s.leave(func(c *conn) bool { return c.Hello.From == wire.Worker })
+			s.host.Loops.Close() // The other loops let go of the clients' memory before the node does.
+		})
 	}
 	err := s.Stop()
 	if s.Member != nil {
@@ -297,6 +309,7 @@ func (s *Server) Close() error {
 	}
 	if s.host != nil {
 		s.alarm.Set(time.Time{})
+		s.watch.alarm.Set(time.Time{})
 		s.host.Close()
 		s.host.Pipeline.Close()
 		err = errors.Join(err, s.host.Storage.Close())

@@ -1,7 +1,6 @@
 package service
 
 import (
-	"math/bits"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -9,6 +8,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/storage"
+	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -28,13 +28,24 @@ type Conn struct {
 	// Lane is for its pushes and pulls.
 	Lane pipeline.Lane
 
+	// Ledger is set if a worker has shared one that this process maps. It may be used while LedgerWindow can be borrowed.
+	Ledger       wire.Ledger
+	LedgerWindow fabric.Window
+
 	requests []*Request // by ID
 	provider string
 	traffic  *wire.Traffic // of that provider
 }
 
 // Reply answers a request, with the error if there is one.
-func (c *Conn) Reply(id uint32, payload []byte, err error) {
+func (c *Conn) Reply(id uint32, payload []byte, err error) { c.reply(id, nil, payload, err) }
+
+// ReplyAfter replies once the log is synced up to a position, so that no crash undoes what the reply says. It keeps the payload.
+func (c *Conn) ReplyAfter(logged journal.Position, id uint32, payload []byte, err error) {
+	c.Host.Storage.Store.WhenSynced(logged, func() { c.Reply(id, payload, err) })
+}
+
+func (c *Conn) reply(id uint32, receipt *wire.Receipt, payload []byte, err error) {
 	var code wire.Code
 	if err != nil {
 		f := wire.Fail(err)
@@ -42,6 +53,9 @@ func (c *Conn) Reply(id uint32, payload []byte, err error) {
 	}
 	h := c.Host
 	h.header = wire.AppendReply(h.header[:0], id, code)
+	if receipt != nil {
+		h.header = receipt.Append(h.header)
+	}
 	_ = c.Peer.Post(fabric.Message{Header: h.header, Payload: payload}) // If the connection has broken, Down follows.
 }
 
@@ -68,6 +82,9 @@ type Request struct {
 
 	Arrived time.Duration // on [wire.Clock]
 
+	// Receipt, if set, goes with the answer.
+	Receipt *wire.Receipt
+
 	conn           *Conn
 	id             uint32
 	buffer         core.Buffer // that has the payload, unless the pool is full
@@ -86,13 +103,17 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 		ok = ok && r.Length > 0 && int64(w.Len()) == r.Length && w.Writable() == writable
 		return w
 	}
-	givenUp := r.Flags.Has(wire.FlagGivenUp)
+	givenUp := r.Flags.Has(wire.FlagGivenUp | wire.FlagLanded)
 	lends := !givenUp && !r.Flags.Has(wire.FlagBare) && (!r.Op.Rows() || r.Size > 0)
 	if r.Op.Gives() && !o.InlineIn && lends {
 		o.Src = take(false)
 	}
 	if r.Op.Takes() && !o.InlineOut && lends {
 		o.Dst = take(true)
+	}
+	if r.Op == wire.Round && r.Flags.Has(wire.FlagWatched) && len(windows) == 1 {
+		o.Progress, windows = windows[0], nil
+		ok = ok && o.Progress.Writable() && int64(o.Progress.Len())*wire.Block >= r.Length
 	}
 	if o.InlineIn || o.InlineOut {
 		ok = ok && r.Length == r.Size && r.Size <= wire.MaxInline && layout.Home == h.Rank && !r.Op.Rows() &&
@@ -111,11 +132,9 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 		o.Answer = q.answer
 	}
 	*q, *slot = Request{Operand: o, conn: c, id: r.ID, Arrived: wire.Clock()}, q
-	share := r.Length
-	if layout.Servers > 1 {
-		before, through := layout, layout
-		before.Size, through.Size = r.Offset, r.Offset+r.Length
-		share = through.Share(h.Rank) - before.Share(h.Rank)
+	share := layout.ShareOf(h.Rank, r.Offset, r.Offset+r.Length)
+	if r.Flags.Has(wire.FlagLanded) {
+		share = 0
 	}
 	if r.Op.Gives() {
 		q.received = share
@@ -138,7 +157,8 @@ func (q *Request) answer(result []byte, err error) {
 	c := q.conn
 	q.Src.Release()
 	q.Dst.Release()
-	c.Reply(q.id, result, err)
+	q.Progress.Release()
+	c.reply(q.id, q.Receipt, result, err)
 	_ = q.buffer.Free() // It is freed here alone.
 	c.count(q, err)
 	c.requests[q.id] = nil
@@ -154,12 +174,9 @@ func (c *Conn) count(q *Request, err error) {
 		}
 		c.provider, c.traffic = provider, c.Host.Traffic[provider]
 	}
-	t := c.traffic
 	if err != nil {
-		t.Failures++
-		return
+		c.traffic.Failures++
+	} else {
+		c.traffic.Add(q.received, q.sent, wire.Clock()-q.Arrived)
 	}
-	took := wire.Clock() - q.Arrived
-	t.Received, t.Sent, t.Time = t.Received+q.received, t.Sent+q.sent, t.Time+took
-	t.Counts[min((bits.Len64(uint64(max(took-1, 0)/time.Microsecond))+1)/2, wire.LatencyBuckets)]++
 }

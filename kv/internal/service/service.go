@@ -20,7 +20,7 @@ import (
 // An error is a breach of the protocol, and ends the connection.
 type Handler func(c *Conn, r *wire.Request, d *fabric.Delivery) error
 
-// A Service answers some of a server's operations. It may also be a [Watcher] or a [Canceller].
+// A Service answers some of a server's operations. It may also be a [Watcher], a [Waiter] or a [Canceller].
 type Service interface {
 	Handlers() map[wire.Op]Handler
 }
@@ -32,6 +32,12 @@ type Watcher interface {
 
 	// Left says that a worker has left a generation. c is nil for one that never entered it on this server.
 	Left(c *Conn, generation wire.Epoch, rank int, why error)
+}
+
+// A Waiter has requests that wait for workers. It calls [Host.Watch] when one begins to.
+type Waiter interface {
+	// Waits adds them to a list. now is on [wire.Clock].
+	Waits(list []wire.Wait, now time.Duration) []wire.Wait
 }
 
 // A Canceller keeps requests of its own, which do not go through [Conn.Accept].
@@ -48,6 +54,7 @@ type Host struct {
 	Rank, Servers int
 	PeerTimeout   time.Duration
 	Run           func(func()) // has the first loop call a function soon
+	Watch         func()
 	Pool          *mempool.Pool
 	Loops         *loop.Group
 	Pipeline      *pipeline.Pipeline

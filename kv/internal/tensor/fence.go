@@ -1,6 +1,8 @@
 package tensor
 
 import (
+	"context"
+	"fmt"
 	"runtime"
 	"slices"
 	"sync"
@@ -44,6 +46,34 @@ func Fence(pool *mempool.Pool, tensors []Tensor) (fences []core.Fence, err error
 		return nil, err
 	}
 	return fences, nil
+}
+
+// Await returns when a tensor may be used, with the GPU on which it lies, or nil.
+func Await(ctx context.Context, pool *mempool.Pool, t *Tensor) (core.GPU, error) {
+	gpu, _, err := Find(pool, t.Key, t.Data)
+	if gpu == nil {
+		return nil, err
+	}
+	fence, err := gpu.Fence(t.Ready)
+	if fence == nil {
+		return gpu, err
+	}
+	defer fence.Release()
+	for start := time.Now(); ctx.Err() == nil; pause(start) {
+		if passed, err := fence.Passed(); passed || err != nil {
+			return gpu, err
+		}
+	}
+	return nil, fmt.Errorf("waiting for a GPU stream: %w", context.Cause(ctx))
+}
+
+func pause(since time.Time) {
+	if waited := time.Since(since); waited < fenceSpin {
+		runtime.Gosched()
+	} else {
+		// Go's own sleep takes a millisecond when the process is idle.
+		_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(min(fencePause+waited/64, time.Millisecond)))), nil)
+	}
 }
 
 // A FenceQueue holds work back until the GPU streams that produce its tensors have done so, which
@@ -117,12 +147,7 @@ func (q *FenceQueue) await(f *Fenced) error {
 			continue
 		}
 		q.Mutex.Unlock()
-		if waited := time.Since(start); waited < fenceSpin {
-			runtime.Gosched()
-		} else {
-			// Go's own sleep takes a millisecond when the process is idle.
-			_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(min(fencePause+waited/64, time.Millisecond)))), nil)
-		}
+		pause(start)
 		q.Mutex.Lock()
 	}
 	return nil

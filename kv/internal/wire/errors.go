@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -37,6 +38,9 @@ func Again(err error) error { return &core.Error{Kind: ErrAgain, Cause: err} }
 // ErrUnwritten is an ErrCheckpoint for which a server's disk is to blame.
 var ErrUnwritten = fmt.Errorf("%w: the disk has refused it", ErrCheckpoint)
 
+// ErrRestarted is for a client of a store that has gone with its servers and its scheduler.
+var ErrRestarted = core.Errorf(core.ErrPeerLost, "the job has been started again since this process joined it").Fix("restart this process too")
+
 // ErrClosed is the error of calls on a service that has been closed.
 var ErrClosed = core.Errorf(core.ErrClosed, "the service is closed")
 
@@ -47,7 +51,7 @@ type Code uint8
 var kinds = []error{
 	1: core.ErrRefused, ErrMismatch, ErrUnknownKey, ErrIncomplete, ErrAbandoned, ErrJoinTimeout,
 	core.ErrPoolLimit, core.ErrPeerLost, core.ErrPeerLeft, core.ErrInvalid, core.ErrLimit, core.ErrGPU, ErrUnwritten, ErrCheckpoint, ErrRegrouping,
-	core.ErrVersion, ErrLost, ErrLocked, ErrNeedsWitness,
+	core.ErrVersion, ErrLost, ErrLocked, ErrNeedsWitness, context.DeadlineExceeded,
 }
 
 // again is the bit of a code that stands for ErrAgain.

@@ -83,5 +83,18 @@ func (l Layout) Share(server int) int64 {
 	return rest/l.Stride()*l.Part + min(rest%l.Stride(), l.Part)
 }
 
+// ShareOf is how many of those lie from one offset up to another.
+func (l Layout) ShareOf(server int, from, to int64) int64 {
+	if l.Servers <= 1 {
+		return to - from
+	}
+	before, through := l, l
+	before.Size, through.Size = from, to
+	return through.Share(server) - before.Share(server)
+}
+
+// InShare is where the byte at offset lies, if its server's parts are put end to end.
+func (l Layout) InShare(offset int64) int64 { return l.Index(offset)*l.Part + offset%l.Part }
+
 // Index is the place of the part at offset among its server's parts.
 func (l Layout) Index(offset int64) int64 { return offset / l.Stride() }

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"encoding/json"
+	"math/bits"
 	"time"
 
 	"github.com/pinion-ps/pinion/core/fabric"
@@ -18,6 +19,7 @@ type Opened struct {
 
 	Origin  Origin `json:"origin"`
 	Durable bool   `json:"durable,omitempty"`
+	Loops   int    `json:"loops"`
 }
 
 // A Membership puts a worker in a generation of Size workers, among which it is at Index in rank order.
@@ -94,7 +96,7 @@ type Outcome struct {
 	Clients    []uint64     `json:"clients,omitempty"`
 }
 
-// MaxListed is how many of the largest keys and the slowest ranks a report names.
+// MaxListed is how many of the largest keys, the slowest ranks and the oldest waits a report names.
 const MaxListed = 10
 
 // A ServerReport answers a Report request.
@@ -106,7 +108,9 @@ type ServerReport struct {
 	Clients    map[string]int     `json:"clients"` // workers, by provider
 	Traffic    map[string]Traffic `json:"traffic,omitempty"`
 	Slowest    []Lag              `json:"slowest,omitempty"`
-	Paused     string             `json:"paused,omitempty"` // why it takes no write
+	Waits      []Wait             `json:"waits,omitempty"`   // the oldest
+	Waiting    int                `json:"waiting,omitempty"` // how many there are in all
+	Paused     string             `json:"paused,omitempty"`  // why it takes no write
 	Durable    bool               `json:"durable,omitempty"`
 	Checkpoint uint64             `json:"checkpoint,omitempty"`
 	LogBytes   int64              `json:"log_bytes,omitempty"` // since the last checkpoint
@@ -128,11 +132,27 @@ const LatencyBuckets = 13
 
 // Traffic is what a server has done for its clients on one provider.
 type Traffic struct {
-	Received int64                     `json:"received"`
-	Sent     int64                     `json:"sent"`
-	Failures int64                     `json:"failures"`
-	Time     time.Duration             `json:"time"`
-	Counts   [LatencyBuckets + 1]int64 `json:"counts"`
+	Received  int64                     `json:"received"`
+	Sent      int64                     `json:"sent"`
+	Failures  int64                     `json:"failures"`
+	Exchanges int64                     `json:"exchanges,omitempty"`
+	Time      time.Duration             `json:"time"`
+	Counts    [LatencyBuckets + 1]int64 `json:"counts"`
+}
+
+// Add counts a request that has succeeded.
+func (t *Traffic) Add(received, sent int64, took time.Duration) {
+	t.Received, t.Sent, t.Time = t.Received+received, t.Sent+sent, t.Time+took
+	t.Counts[min((bits.Len64(uint64(max(took-1, 0)/time.Microsecond))+1)/2, LatencyBuckets)]++
+}
+
+// Plus returns the sum of two.
+func (t *Traffic) Plus(u Traffic) Traffic {
+	u.Received, u.Sent, u.Failures, u.Exchanges, u.Time = u.Received+t.Received, u.Sent+t.Sent, u.Failures+t.Failures, u.Exchanges+t.Exchanges, u.Time+t.Time
+	for i, n := range t.Counts {
+		u.Counts[i] += n
+	}
+	return u
 }
 
 // A Lag is how long a rank has kept rounds waiting, as the last to announce them.

@@ -57,7 +57,7 @@ func (s Spec) String() string { return s.DType.Describe(s.Shape) }
 // An Op is what a request asks of a server.
 type Op uint8
 
-// A server answers each request once, except Enter, Cancel, Forget, Unlock, Abort and Release. A request's
+// A server answers each request once, except Enter, Resumed, Share, Cancel, Forget, Unlock, Abort and Release. A request's
 // source is its payload or its first grant. Its destination is the reply's payload or its last grant.
 const (
 	Push     Op = iota + 1 // has a source
@@ -79,6 +79,8 @@ const (
 	Missing                // the reply has a byte for each worker, which is 1 if round Seq of the key waits for it
 	Forget                 // leaves the worker's count of the key's rounds, Seq, with the key's home server
 	Recall                 // the reply is that count, or 0
+	Resumed                // the worker has announced its rounds again, and given its counts
+	Share                  // lends the worker's Ledger
 	Open                   // starts or resumes the session of the client Seq; the reply is Opened
 	Enter                  // the payload is a Membership
 	Cancel                 // gives up the request with this ID; the payload is a code and a text
@@ -135,6 +137,11 @@ const (
 	FlagSnapshot                     // a Pull, a Stat or a List reads the client's snapshot Stamp, and is in no transaction
 	FlagRepeatable                   // the client will send a push again if the server has guessed wrong that no other write comes before it
 	FlagAll                          // a List has every tensor that the server knows, and not only those whose home it is
+	FlagWatched                      // a round has its state in the worker's Ledger; if it is in place, a third grant has a byte for each Block
+	FlagKept                         // a round is one that the worker has finished, and gives the result; a Forget only tells the count
+	FlagLanded                       // a round is one that the worker has finished, with the result in every output; nothing is lent
+	FlagForgetful                    // in Resumed: the worker has left counts with the server's predecessor
+	FlagFailed                       // in Resumed: one of its rounds has failed
 )
 
 // Has reports whether a flag is set.
@@ -146,6 +153,7 @@ func (f Flags) Has(flag Flags) bool { return f&flag != 0 }
 //	uint32   the flags, and ID
 //	uint64   Seq, Offset, Length, and each dimension
 //	Slot     and Stamp, unless the op is collective: a uint32 and a uint64
+//	Stamp    for a round
 //	Rule     for a push of gradients: its kind, and five float64
 //	Init     for rows: its kind, a float32 and the seed
 //	the key
@@ -156,6 +164,7 @@ type Request struct {
 	Seq   uint64 // counts a worker's rounds of one key, or a client's transactions
 
 	// Slot and Seq name a transaction; see [TxID]. For a request that is staged, Stamp is the transaction's age: the lower gets room first.
+	// For a round, it is the serial of the worker's last Receipt.
 	Slot  uint32
 	Stamp Stamp
 
@@ -198,6 +207,8 @@ func (r *Request) Append(b []byte, key string) []byte {
 	b = appendShape(b, r.Shape)
 	if !r.Op.Collective() {
 		b = le.AppendUint64(le.AppendUint32(b, r.Slot), uint64(r.Stamp))
+	} else if r.Op == Round {
+		b = le.AppendUint64(b, uint64(r.Stamp))
 	}
 	if r.Steps() {
 		b = append(b, byte(r.Rule.Kind))
@@ -258,6 +269,11 @@ func (r *Request) parseTail(b []byte) bool {
 			return false
 		}
 		r.Slot, r.Stamp, b = le.Uint32(b), Stamp(le.Uint64(b[4:])), b[slotSize:]
+	} else if r.Op == Round {
+		if len(b) < 8 {
+			return false
+		}
+		r.Stamp, b = Stamp(le.Uint64(b)), b[8:]
 	}
 	if r.Steps() {
 		if len(b) < ruleSize {

@@ -26,6 +26,14 @@ type JobStatus struct {
 	Servers        []serverStatus `json:"servers"`
 	Largest        []keySize      `json:"largest_keys"`
 	Slowest        []lag          `json:"slowest_workers"`
+	Waits          []wait         `json:"waiting_keys"`
+}
+
+type wait struct {
+	Key     string  `json:"key"`
+	Kind    string  `json:"kind"`
+	Seconds float64 `json:"seconds"`
+	Missing []int   `json:"missing_ranks"`
 }
 
 type member struct {
@@ -98,6 +106,10 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	for _, k := range job.Largest {
 		status.Largest = append(status.Largest, keySize(k))
 	}
+	status.Waits = []wait{}
+	for _, w := range job.Waits {
+		status.Waits = append(status.Waits, wait{w.Key, map[bool]string{false: "round", true: "exchange"}[w.Exchange], w.Age.Seconds(), append([]int{}, w.Missing...)})
+	}
 	for _, l := range job.Slowest {
 		status.Slowest = append(status.Slowest, lag{l.Rank, l.Rounds, l.Time.Seconds()})
 	}
@@ -154,6 +166,12 @@ func (j *JobStatus) String() string {
 		}
 	}
 	text += "\n" + columns(rows)
+	if rows = []string{"WAITING KEYS\tKIND\tFOR\tMISSING RANKS"}; len(j.Waits) > 0 {
+		for _, w := range j.Waits {
+			rows = append(rows, fmt.Sprintf("%q\t%s\t%.1f s\t%s", w.Key, w.Kind, w.Seconds, cmp.Or(strings.Trim(fmt.Sprint(w.Missing), "[]"), "-")))
+		}
+		text += "\n\n" + columns(rows)
+	}
 	if rows = []string{"WORKER\tHOST\tKEPT OTHERS WAITING"}; len(j.Members) > 0 {
 		for _, m := range j.Members {
 			waited := "-"

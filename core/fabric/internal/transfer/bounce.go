@@ -22,22 +22,50 @@ type bounce struct {
 	buffer core.Buffer // empty if the allocator was full, and mem is on Go's heap
 	mem    []byte
 	unlock func() error
+	onGPU  core.GPUAllocation // in place of buffer
+}
+
+type bouncePools struct {
+	mu    sync.Mutex
+	pools map[core.GPU]*bouncePool // the host's is under nil
 }
 
 type bouncePool struct {
-	mu   sync.Mutex
+	mu   *sync.Mutex
 	free []*bounce
 	kept int
 }
 
-func (n *Node) takeBounce(gpu core.GPU) *bounce {
-	pool := &n.bounces
-	pool.mu.Lock()
-	defer pool.mu.Unlock()
+// takeBounce returns one for a piece on gpu, or on the host if that is nil. With onGPU it lies on that GPU itself, or is nil.
+func (n *Node) takeBounce(gpu core.GPU, onGPU bool) *bounce {
+	n.bounces.mu.Lock()
+	defer n.bounces.mu.Unlock()
+	var where core.GPU
+	if onGPU {
+		where = gpu
+	}
+	pool := n.bounces.pools[where]
+	if pool == nil {
+		if pool = (&bouncePool{mu: &n.bounces.mu}); n.bounces.pools == nil {
+			n.bounces.pools = map[core.GPU]*bouncePool{}
+		}
+		n.bounces.pools[where] = pool
+	}
 	if last := len(pool.free) - 1; last >= 0 {
 		b := pool.free[last]
 		pool.free = pool.free[:last]
 		return b
+	}
+	if onGPU {
+		if pool.kept == keptBounces {
+			return nil
+		}
+		a, err := gpu.Alloc(maxPiece)
+		if err != nil {
+			return nil
+		}
+		pool.kept++
+		return &bounce{pool: pool, mem: a.Memory, onGPU: a}
 	}
 	buffer, err := n.Allocator.Alloc(maxPiece)
 	b := &bounce{buffer: buffer, mem: buffer.Bytes()}
@@ -47,7 +75,7 @@ func (n *Node) takeBounce(gpu core.GPU) *bounce {
 	if pool.kept < keptBounces {
 		pool.kept++
 		b.pool = pool
-		if err == nil {
+		if err == nil && gpu != nil {
 			b.unlock, _ = gpu.Lock(b.mem) // A refusal costs only speed.
 		}
 	}
@@ -69,13 +97,18 @@ func (b *bounce) release() {
 
 // Close frees the bounce buffers. It is called when no connection is left.
 func (n *Node) Close() (err error) {
-	for _, b := range n.bounces.free {
-		if b.unlock != nil {
-			err = errors.Join(err, b.unlock())
+	for gpu, pool := range n.bounces.pools {
+		for _, b := range pool.free {
+			if b.unlock != nil {
+				err = errors.Join(err, b.unlock())
+			}
+			if gpu != nil {
+				err = errors.Join(err, gpu.Free(b.onGPU))
+			}
+			err = errors.Join(err, b.buffer.Free())
 		}
-		err = errors.Join(err, b.buffer.Free())
 	}
-	n.bounces.free = nil
+	n.bounces.pools = nil
 	return err
 }
 
@@ -103,22 +136,27 @@ func (e *Engine) prepareWrite(p *pin, mem []byte, gpu core.GPU) error {
 // completeWrite makes a piece that a device has written visible to its GPU. mem is nil if it is no longer wanted.
 func (e *Engine) completeWrite(p pin, mem []byte, gpu core.GPU) error {
 	switch {
-	case gpu == nil || mem == nil:
+	case mem == nil || gpu == nil && p.bounce == nil:
 		return nil
-	case p.bounce != nil:
+	case gpu == nil:
+		e.node.counters.recopied.Add(int64(copy(mem, p.pinned(mem))))
+		return nil
+	case p.bounce == nil:
+		return gpu.Flush()
+	case p.bounce.onGPU.GPU == nil:
 		return e.bounceCopy(gpu, mem, p.pinned(mem))
 	}
-	return gpu.Flush()
+	if err := gpu.Flush(); err != nil {
+		return err
+	}
+	return gpu.Copy(mem, p.pinned(mem))
 }
 
 // readToGPU reads what the link has of a streamed piece. It keeps no bounce buffer between calls, so a peer that stops holds none.
 func (e *Engine) readToGPU(link core.Link, mem []byte, gpu core.GPU) (n int, err error) {
-	b := e.node.takeBounce(gpu)
+	b := e.node.takeBounce(gpu, false)
 	defer b.release()
-	for more := 1; more > 0 && n < len(mem) && err == nil; n += more {
-		more, err = link.Read(b.mem[n:len(mem)])
-	}
-	if n > 0 {
+	if n, err = fill(link, b.mem[:len(mem)]); n > 0 {
 		err = errors.Join(e.bounceCopy(gpu, mem[:n], b.mem[:n]), err)
 	}
 	return n, err

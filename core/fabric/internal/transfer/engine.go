@@ -35,7 +35,8 @@ type Node struct {
 	Logger    *slog.Logger
 
 	counters                  counters
-	bounces                   bouncePool
+	bounces                   bouncePools
+	streamed                  [32 << 10]byte // the driver's, for landWhole
 	warnedUnmapped, warnedGPU sync.Once
 }
 

@@ -26,6 +26,13 @@ type Grant struct {
 	// Writable makes it a destination for the peer. Otherwise it is a source.
 	Writable bool
 
+	// Private keeps a peer on this host from mapping the memory, so that Revoke ends its access at once.
+	Private bool
+
+	// Landed, if set on a destination, has the bytes added that the peer writes, unless it has mapped them. The
+	// others stay as they were, even if the peer is lost half-way. Over RDMA that costs a copy. Read it when the grant has ended.
+	Landed *Spans
+
 	engine      *Engine
 	slot        uint32
 	open        atomic.Bool
@@ -170,14 +177,14 @@ func (e *Engine) openGrant(g *Grant) (descriptor, error) {
 	}
 	switch {
 	case hold == nil:
-	case c.Mapper != nil && hold.Pooled() && entry.gpu == nil:
+	case c.Mapper != nil && hold.Pooled() && entry.gpu == nil && !g.Private:
 		at := hold.Place(entry.mem)
 		d.flags |= flagMapped
 		d.where, entry.exposed = [3]uint64{at.Segment, at.Size, at.Offset}, true
 	case g.Writable:
 		d.flags |= flagPinnable
 		// A key would expose a caller's own memory for as long as the peer takes to begin.
-		if writer := c.First.Writer; writer != nil && hold.Pooled() {
+		if writer := c.First.Writer; writer != nil && hold.Pooled() && g.Landed == nil {
 			entry.lease = hold.Pinned(writer.Registrar(), entry.mem)
 		}
 		if entry.lease != nil {
@@ -221,6 +228,12 @@ func (e *Engine) withdraw(slot uint32, err error) {
 		g.signal.Fire()
 	}
 	entry.user, entry.mem = nil, nil
+}
+
+// records reports whether a grant has its writes recorded.
+func (e *Engine) records(slot uint64) bool {
+	g := e.grants[slot].user
+	return g != nil && g.Landed != nil
 }
 
 func (e *Engine) endGrant(slot uint32, err error) {

@@ -99,6 +99,7 @@ func (l *lane) pump() (worked bool) {
 			}
 		}
 		if l.body == bodyOfPut && !e.acksPuts {
+			l.sent.at(0).unconfirmed()
 			e.endPiece(l.sent.pop(), nil)
 			worked = true
 		}
@@ -129,7 +130,7 @@ func (l *lane) sendPiece() bool {
 func (l *lane) stream(mem []byte, gpu core.GPU, kind channel.Kind, fields ...uint64) bool {
 	e := l.engine
 	if gpu != nil {
-		l.bounce = e.node.takeBounce(gpu)
+		l.bounce = e.node.takeBounce(gpu, false)
 		host := l.bounce.mem[:len(mem)]
 		if e.bounceCopy(gpu, host, mem) != nil {
 			return false
@@ -166,6 +167,12 @@ type landing struct {
 	gpu   core.GPU
 	fetch bool   // it answers the oldest fetch; otherwise it is a put
 	slot  uint32 // the grant of a put
+
+	// These are for a put that is recorded.
+	whole   bool
+	offset  uint64 // of mem in the grant
+	carry   [element]byte
+	carried int
 }
 
 // Land implements [channel.Transfers].
@@ -173,6 +180,8 @@ func (e *Engine) Land(r *channel.Rail, buffered []byte, left int) (n int, err er
 	l := e.lanes[r.Index]
 	in := &l.landing
 	switch {
+	case in.whole && in.mem != nil:
+		n, err = l.landWhole(buffered, left)
 	case buffered != nil && in.mem != nil && in.gpu != nil:
 		n, err = len(buffered), e.bounceCopy(in.gpu, in.mem[:len(buffered)], buffered)
 	case buffered != nil:
@@ -195,7 +204,7 @@ func (e *Engine) Land(r *channel.Rail, buffered []byte, left int) (n int, err er
 	case n == left:
 		*in = landing{}
 		l.ackPut()
-	case in.mem != nil:
+	case in.mem != nil && !in.whole:
 		in.mem = in.mem[n:]
 	}
 	return n, err

@@ -24,6 +24,12 @@ type piece struct {
 	addr, key uint64 // where a remote write goes; addr is 0 if there is none
 }
 
+func (pc *piece) unconfirmed() {
+	if pc.transfer != nil {
+		pc.transfer.unconfirmed = true
+	}
+}
+
 // A putStep is what a piece of a write has asked of the peer.
 type putStep uint8
 
@@ -225,6 +231,9 @@ func (l *lane) sendPut() bool {
 		l.writes.push(piece{})
 		l.sent.push(*pc)
 	default:
+		if !e.conn.Replaceable { // Only such a link's writes are trusted with no word from the device.
+			pc.unconfirmed()
+		}
 		l.writes.push(*pc)
 	}
 	l.puts.pop()

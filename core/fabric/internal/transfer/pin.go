@@ -54,8 +54,28 @@ func (l *lane) pin(mem []byte, gpu core.GPU) pin {
 	if p.lease != nil || gpu == nil || mem == nil {
 		return p
 	}
-	b := l.engine.node.takeBounce(gpu)
-	if p = l.pinDirectly(b.mem[:len(mem)]); p.lease == nil {
+	return l.pinBounce(l.engine.node.takeBounce(gpu, false), len(mem))
+}
+
+// pinAside is pin for a piece that the device may not write where it lies. It prefers a bounce buffer on the piece's own GPU.
+func (l *lane) pinAside(mem []byte, gpu core.GPU) pin {
+	// A small piece is copied as often if it is streamed, and then takes no buffer.
+	if l.rail.Writer == nil || len(mem) < minPoolCopy {
+		return pin{}
+	}
+	if gpu != nil {
+		if p := l.pinBounce(l.engine.node.takeBounce(gpu, true), len(mem)); p.lease != nil {
+			return p
+		}
+	}
+	return l.pinBounce(l.engine.node.takeBounce(gpu, false), len(mem))
+}
+
+func (l *lane) pinBounce(b *bounce, n int) (p pin) {
+	if b != nil {
+		p = l.pinDirectly(b.mem[:n])
+	}
+	if p.lease == nil {
 		b.release()
 		return pin{}
 	}

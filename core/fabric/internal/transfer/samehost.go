@@ -84,6 +84,7 @@ func (l *lane) onCopyGPU(x extent, handle []byte) error {
 	switch {
 	case err != nil:
 	case done:
+		e.record(uint32(x.slot), x.offset, len(mem))
 		l.rail.Queue(channel.Copied, 1)
 	default:
 		l.rail.Queue(channel.Copied, 0)
@@ -111,6 +112,7 @@ func (l *lane) onCopyPool(x extent, at core.Place) error {
 	default:
 		copy(mem, src)
 	}
+	e.record(uint32(x.slot), x.offset, len(mem))
 	e.node.counters.mapped.Add(int64(len(mem)))
 	e.node.Loop.MarkHeavy()
 	l.rail.Queue(channel.Copied, 1)

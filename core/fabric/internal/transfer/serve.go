@@ -27,7 +27,7 @@ func (e *Engine) granted(x extent, write bool) ([]byte, core.GPU, error) {
 func (l *lane) onPut(x extent) error {
 	mem, gpu, err := l.engine.granted(x, true)
 	if err == nil {
-		l.landing = landing{mem: mem, gpu: gpu, slot: uint32(x.slot)}
+		l.landing = landing{mem: mem, gpu: gpu, slot: uint32(x.slot), offset: x.offset, whole: l.engine.records(x.slot)}
 		l.engine.node.counters.streamed.Add(int64(x.size))
 	}
 	return err
@@ -42,9 +42,10 @@ func (l *lane) ackPut() {
 // A key is one piece of a grant that the peer's device may write.
 type key struct {
 	pin
-	slot uint32
-	mem  []byte // nil once the grant has ended
-	gpu  core.GPU
+	slot   uint32
+	offset uint64
+	mem    []byte // nil once the grant has ended
+	gpu    core.GPU
 }
 
 func (l *lane) onKeyRequest(x extent) error {
@@ -56,9 +57,15 @@ func (l *lane) onKeyRequest(x extent) error {
 		return channel.Violation("a request for more than %d keys", credit)
 	}
 	var addr, remote uint64
-	if p := l.pin(mem, gpu); p.lease != nil {
+	var p pin
+	if l.engine.records(x.slot) {
+		p = l.pinAside(mem, gpu)
+	} else {
+		p = l.pin(mem, gpu)
+	}
+	if p.lease != nil {
 		l.engine.expose(x.slot, p)
-		l.keys.push(key{p, uint32(x.slot), mem, gpu})
+		l.keys.push(key{p, uint32(x.slot), x.offset, mem, gpu})
 		addr, remote = p.target(mem)
 	}
 	l.rail.Queue(channel.Key, addr, remote)
@@ -74,6 +81,7 @@ func (l *lane) onKeyReturn() error {
 	if err := l.engine.completeWrite(k.pin, k.mem, k.gpu); err != nil {
 		return err
 	}
+	l.engine.record(k.slot, k.offset, len(k.mem))
 	l.ackPut()
 	return nil
 }

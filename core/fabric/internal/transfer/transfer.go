@@ -31,6 +31,8 @@ type transferState struct {
 	gpu    core.GPU
 	err    error
 
+	unconfirmed bool
+
 	list       *transferList // which one it is on, if any
 	prev, next *Transfer
 }
@@ -45,6 +47,10 @@ func (t *Transfer) Wait(ctx context.Context) error {
 	}
 	return t.err
 }
+
+// Confirmed reports whether a write that has finished is known to have landed. Otherwise some of it may still lie in the
+// link, and be lost with this process. It has landed once a later fetch from the same peer has finished.
+func (t *Transfer) Confirmed() bool { return !t.unconfirmed }
 
 // Cancel ends the transfer now, if it has not finished, and Done is not called.
 // Part of the bytes may have moved. The result is as for [Grant.Revoke].

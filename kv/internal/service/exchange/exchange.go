@@ -30,6 +30,7 @@ const maxAhead = 1 << 30
 
 // A Service lines the workers' requests up into batches.
 type Service struct {
+	traffic map[string]*wire.Traffic // by provider
 	process *process.Process
 
 	mu          sync.Mutex
@@ -63,7 +64,7 @@ type targetKey struct {
 
 // New returns a service, which the caller closes after the process's node.
 func New(p *process.Process) *Service {
-	s := &Service{process: p, conns: map[*service.Conn]*conn{}, targets: map[targetKey]*target{}, ahead: min(maxAhead, p.Pool.Stats().Limit/4)}
+	s := &Service{process: p, traffic: map[string]*wire.Traffic{}, conns: map[*service.Conn]*conn{}, targets: map[targetKey]*target{}, ahead: min(maxAhead, p.Pool.Stats().Limit/4)}
 	s.fenced.Mutex = &s.mu
 	return s
 }

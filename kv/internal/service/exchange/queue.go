@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/service"
@@ -78,6 +79,8 @@ func (s *Service) enqueue(c *conn) {
 	q := c.building
 	c.building, q.generation = nil, s.generation(c.Membership.Generation)
 	q.mark(arrived)
+	q.arrived = wire.Clock()
+	c.Host.Watch()
 	if q.generation == nil || q.generation.broken != nil {
 		q.fail(core.Errorf(core.ErrPeerLeft, "the batch cannot be completed: another worker has left"))
 		q.recycle()
@@ -114,6 +117,35 @@ func (g *generation) end() error {
 		}
 	}
 	return nil
+}
+
+// Waits implements [service.Waiter]. It names a batch by the first tensor of its oldest request.
+func (s *Service) Waits(list []wire.Wait, now time.Duration) []wire.Wait {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, g := range s.generations {
+		w := wire.Wait{Exchange: true}
+		for rank, queue := range g.queues {
+			if len(queue.requests) == 0 {
+				w.Lacks(rank)
+			} else if q := queue.requests[0]; q.err == nil && now-q.arrived > w.Age {
+				w.Key, w.Age, w.Home = []byte(q.parts[0].Key), now-q.arrived, q.conn.Host.Rank == 0
+			}
+		}
+		if w.Age > 0 { // With no rank missing, it waits for the server's own code.
+			list = append(list, w)
+		}
+	}
+	return list
+}
+
+// AddTraffic adds that of the exchanges to a report's.
+func (s *Service) AddTraffic(all map[string]wire.Traffic) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for provider, t := range s.traffic {
+		all[provider] = t.Plus(all[provider])
+	}
 }
 
 // lacking names what keeps the next batch from being complete.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
@@ -39,6 +40,7 @@ type requestState struct {
 	fenced     *tensor.Fenced // while the replies wait for their GPU
 	err        error
 	times      wire.Times
+	arrived    time.Duration
 
 	quarantined bool
 }
@@ -266,7 +268,30 @@ func (q *request) answer(p *part, code wire.Code, payload []byte) {
 	if q.flags.Has(wire.FlagTrace) && p == q.parts[len(q.parts)-1] {
 		s.header = q.times.Append(s.header)
 	}
+	if p == q.parts[len(q.parts)-1] {
+		q.count(code == 0)
+	}
 	_ = q.conn.Peer.Post(fabric.Message{Header: s.header, Payload: payload}) // If the connection has broken, Down follows.
+}
+
+// count adds an exchange that has ended to the traffic.
+func (q *request) count(succeeded bool) {
+	s, provider := q.service, q.conn.Peer.Provider()
+	t := s.traffic[provider]
+	if t == nil {
+		t = new(wire.Traffic)
+		s.traffic[provider] = t
+	}
+	if !succeeded {
+		t.Failures++
+		return
+	}
+	var sent int64
+	for _, reply := range q.replies[:len(q.wanted)] {
+		sent += int64(len(reply.Data))
+	}
+	t.Exchanges++
+	t.Add(q.bytes, sent, wire.Clock()-q.arrived)
 }
 
 // fail keeps the first error, and answers with it whatever the worker still waits for.

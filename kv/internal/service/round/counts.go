@@ -43,6 +43,10 @@ func (s *Service) forget(c *service.Conn, r *wire.Request, _ *fabric.Delivery) e
 	if k == nil {
 		return wire.Malformed("number of keys")
 	}
+	if r.Flags.Has(wire.FlagKept) {
+		g.resumption.told(k, c.Membership.Index, r.Seq)
+		return nil
+	}
 	if k.counts == nil {
 		k.counts = make([]count, g.size)
 	}
@@ -55,14 +59,29 @@ func (s *Service) forget(c *service.Conn, r *wire.Request, _ *fabric.Delivery) e
 	return nil
 }
 
+// A recall is a worker's question for a count.
+type recall struct {
+	conn  *service.Conn
+	id    uint32
+	index int
+	key   string
+}
+
 func (s *Service) recall(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	var rounds uint64
-	if g := s.generations[c.Membership.Generation]; g != nil {
-		if k := g.keys[string(r.Key)]; k != nil && k.counts != nil {
-			own := &k.counts[c.Membership.Index]
-			rounds, own.left = own.rounds, false
-		}
+	question, g := recall{c, r.ID, c.Membership.Index, string(r.Key)}, s.generations[c.Membership.Generation]
+	if g != nil && g.resumption != nil && g.broken == nil {
+		g.resumption.recalls = append(g.resumption.recalls, question)
+	} else {
+		question.answer(g)
 	}
-	c.Reply(r.ID, binary.LittleEndian.AppendUint64(nil, rounds), nil)
 	return nil
+}
+
+func (q recall) answer(g *generation) {
+	var rounds uint64
+	if g != nil && g.keys[q.key] != nil && g.keys[q.key].counts != nil {
+		own := &g.keys[q.key].counts[q.index]
+		rounds, own.left = own.rounds, false
+	}
+	q.conn.Reply(q.id, binary.LittleEndian.AppendUint64(nil, rounds), nil)
 }

@@ -2,9 +2,11 @@ package round
 
 import (
 	"errors"
+	"iter"
 	"slices"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/service"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -17,13 +19,16 @@ type generation struct {
 	keys    map[string]*key
 	lane    pipeline.Lane
 	broken  error // why the first worker left
+	ranks   []int // by index, each plus 1; 0 for a worker that has not entered
+
+	resumption *resumption // nil once every worker has sent Resumed
 }
 
 // generation makes one that has already ended anew, as broken, for a worker that comes late.
 func (s *Service) generation(epoch wire.Epoch) *generation {
 	g := s.generations[epoch]
 	if g == nil {
-		g = &generation{keys: map[string]*key{}}
+		g = &generation{keys: map[string]*key{}, resumption: new(resumption)}
 		s.generations[epoch] = g
 		if epoch <= s.ended {
 			g.broken = s.endedBy
@@ -41,6 +46,7 @@ func (s *Service) Entered(c *service.Conn) error {
 		return wire.Malformed("membership")
 	}
 	g.size, s.host.Pipeline.Workers = m.Size, max(s.host.Pipeline.Workers, m.Size)
+	*container.At(&g.ranks, m.Index) = c.Hello.Rank + 1
 	return nil
 }
 
@@ -50,17 +56,7 @@ func (s *Service) Left(c *service.Conn, epoch wire.Epoch, _ int, why error) {
 	if errors.Is(why, core.ErrClosed) {
 		why = core.Errorf(core.ErrPeerLeft, "server %d is shutting down", s.host.Rank)
 	}
-	// A broken generation opens no round, and those that it still has were announced by every worker.
-	if g.broken == nil {
-		g.broken = why
-		for _, k := range g.keys {
-			for _, rd := range slices.Clone(k.open) {
-				if rd.failure == nil && (rd.missing > 0 || rd.uses(c) && !errors.Is(why, wire.ErrRegrouping)) {
-					rd.end(cannotFinish(k.name, why))
-				}
-			}
-		}
-	}
+	s.breakUp(g, c, why)
 	if c != nil {
 		g.present--
 	}
@@ -70,6 +66,45 @@ func (s *Service) Left(c *service.Conn, epoch wire.Epoch, _ int, why error) {
 			s.ended, s.endedBy = epoch, g.broken
 		}
 	}
+}
+
+// breakUp ends a generation, of which c, or nil, has left. It then opens no round, and those that it still has were announced by every worker.
+func (s *Service) breakUp(g *generation, c *service.Conn, why error) {
+	if g.broken != nil {
+		return
+	}
+	g.broken = why
+	for rd := range g.rounds() {
+		if rd.failure == nil && (rd.missing > 0 || g.resumption != nil || rd.uses(c) && !errors.Is(why, wire.ErrRegrouping)) {
+			rd.end(cannotFinish(rd.Key, why))
+		}
+	}
+	s.answerRecalls(g)
+}
+
+// rounds gives the open ones. Each may be ended meanwhile.
+func (g *generation) rounds() iter.Seq[*round] {
+	var all []*round
+	for _, k := range g.keys {
+		all = append(all, k.open...)
+	}
+	return slices.Values(all)
+}
+
+// Interrupt calls drop, which ends every worker's connection. The workers may then go on with their generation, as on a new server.
+func (s *Service) Interrupt(drop func()) {
+	ended, endedBy := s.ended, s.endedBy
+	for epoch, g := range s.generations {
+		// Nothing may be written to a worker's memory once it has seen its connection end.
+		for rd := range g.rounds() {
+			s.host.Pipeline.Stop(&rd.Task)
+		}
+		if g.broken != nil && epoch > ended {
+			ended, endedBy = epoch, g.broken
+		}
+	}
+	drop()
+	s.ended, s.endedBy = ended, endedBy
 }
 
 // uses is false for a worker that has left with its result, while the others' are still on their way.

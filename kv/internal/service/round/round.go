@@ -3,12 +3,21 @@
 // Each worker announces its tensor, and lends its input and its output. A worker's nth announcement of a
 // key belongs to that key's nth round. When every worker of the generation has announced it, the round
 // becomes a task of the pipeline. So nothing is held for a worker that is late, and keys may come in any order.
+//
+// A round outlives its server, though the server stores nothing of it. The workers announce their rounds again to the next
+// server, and each says for which bytes its input has already been replaced by the result. The server copies those
+// from that worker, and sums the rest. That works because, for every element, either all workers have their input or one has the result:
+//
+//   - A worker whose memory the server does not map writes its own output, in whole elements, and records which.
+//   - For those that it maps, the server sums each block into one worker's ledger before it overwrites any, and marks it afterwards.
+//   - Nobody is told that a round has finished until the result has landed in every output. A small round does not wait
+//     to know that. Each worker keeps a copy of its result instead, until a later receipt says that all have theirs.
 package round
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -30,6 +39,7 @@ type Service struct {
 	ended       wire.Epoch // the last generation that all its workers have left
 	endedBy     error
 	rounds      container.FreeList[round]
+	serial      uint64 // of the last receipt; it also counts the bytes that workers were told to keep
 }
 
 // New returns a service with no rounds.
@@ -39,7 +49,9 @@ func New(host *service.Host) *Service {
 
 // Handlers implements [service.Service].
 func (s *Service) Handlers() map[wire.Op]service.Handler {
-	return map[wire.Op]service.Handler{wire.Round: s.announce, wire.Missing: s.missing, wire.Forget: s.forget, wire.Recall: s.recall}
+	return map[wire.Op]service.Handler{
+		wire.Round: s.announce, wire.Missing: s.missing, wire.Forget: s.forget, wire.Recall: s.recall, wire.Resumed: s.resumed, wire.Share: s.share,
+	}
 }
 
 // A key is kept between its rounds, so that the next allocates nothing, unless the workers have used many.
@@ -63,9 +75,27 @@ type round struct {
 	spec    wire.Spec
 	first   int // the rank whose tensor the others are compared with
 	began   time.Duration
-	arrived []bool // by the workers' indexes
+	members []member // by the workers' indexes
 	missing int
 	failure error
+
+	finished bool    // some worker has had its result, from an earlier server
+	landed   bool    // and so have all
+	repairs  bool    // some worker holds a part of the result
+	keeper   *member // whose ledger takes the blocks, or nil
+	receipt  wire.Receipt
+	confirmation
+}
+
+// A member is one worker's part in a round.
+type member struct {
+	arrived  bool
+	request  *service.Request // nil if it takes no part, or has been answered
+	conn     *service.Conn
+	id       uint32
+	watched  bool
+	held     fabric.Spans // of the server's share: where its input is the result
+	progress []byte       // a byte for each block of its window
 }
 
 func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
@@ -82,18 +112,26 @@ func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery)
 	}
 	rank, index := c.Hello.Rank, c.Membership.Index
 	rd, err := s.find(c, r, layout, q.Arrived)
-	if err == nil && rd.arrived[index] {
+	if err == nil && rd.members[index].arrived {
 		err = core.Errorf(core.ErrInvalid, "worker %d joined a round of key %s twice", rank, wire.Quote(r.Key))
 	}
 	if err != nil {
 		q.Answer(nil, err)
 		return nil
 	}
-	rd.arrived[index], rd.Operands[index], q.Task = true, &q.Operand, rd
+	m := &rd.members[index]
+	*m, rd.Operands[index], q.Task = member{arrived: true, request: q, conn: c, id: r.ID, watched: r.Flags.Has(wire.FlagWatched)}, &q.Operand, rd
+	if !q.InlineIn {
+		m.held = wire.ParseSpans(d.Payload)
+	}
 	rd.missing--
+	rd.finished, rd.landed = rd.finished || r.Flags.Has(wire.FlagKept|wire.FlagLanded), rd.landed || r.Flags.Has(wire.FlagLanded)
+	rd.repairs, rd.receipt.Settled = rd.repairs || len(m.held) > 0, min(rd.receipt.Settled, uint64(r.Stamp))
 	switch {
 	case rd.failure != nil:
 		rd.end(rd.failure)
+	case rd.landed:
+		rd.proceed()
 	case !rd.spec.Equal(r.Spec) || rd.Offset != r.Offset || rd.End != r.Offset+r.Length || (rd.Flags ^ r.Flags).Has(wire.FlagMean):
 		rd.end(rd.mismatch(rank, r))
 	case r.Flags.Has(wire.FlagGivenUp):
@@ -104,9 +142,23 @@ func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery)
 	default:
 		lag := container.At(&s.Lags, rank)
 		lag.Rank, lag.Rounds, lag.Time = rank, lag.Rounds+1, lag.Time+q.Arrived-rd.began
-		s.host.Pipeline.Start(&rd.Task)
+		rd.proceed()
+	}
+	if rd.missing > 0 {
+		s.host.Watch()
 	}
 	return nil
+}
+
+// proceed starts a round, if it has all its workers and they have said what an earlier server left undone.
+func (rd *round) proceed() {
+	switch {
+	case rd.missing > 0 || rd.key.generation.resumption != nil:
+	case rd.landed:
+		rd.succeed(false)
+	default:
+		rd.service.host.Pipeline.Start(&rd.Task)
+	}
 }
 
 // find returns the round that a request announces, which it opens if this is the first announcement.
@@ -127,14 +179,22 @@ func (s *Service) find(c *service.Conn, r *wire.Request, layout wire.Layout, now
 		k.dropIfIdle()
 		return nil, cannotFinish(k.name, g.broken)
 	}
-	rd := s.rounds.Get()
+	rd := s.open(k, i, r, layout)
+	rd.first, rd.began = c.Hello.Rank, now
+	return rd, nil
+}
+
+// open makes the key's ith open round.
+func (s *Service) open(k *key, i int, r *wire.Request, layout wire.Layout) *round {
+	rd, g := s.rounds.Get(), k.generation
 	s.host.Pipeline.Init(&rd.Task, r, layout, g.size)
 	rd.Key, rd.Lane, rd.Work = k.name, &g.lane, rd
-	rd.service, rd.key, rd.seq, rd.first, rd.began, rd.failure = s, k, r.Seq, c.Hello.Rank, now, nil
+	rd.service, rd.key, rd.seq, rd.failure, rd.receipt = s, k, r.Seq, nil, wire.Receipt{Settled: math.MaxUint64}
+	rd.finished, rd.landed, rd.repairs, rd.keeper = false, false, false, nil
 	rd.spec = wire.Spec{DType: r.DType, Shape: append(rd.spec.Shape[:0], r.Shape...)}
-	rd.arrived, rd.missing = container.Zeroed(rd.arrived, g.size), g.size
+	rd.members, rd.missing = container.Zeroed(rd.members, g.size), g.size
 	k.open = slices.Insert(k.open, i, rd)
-	return rd, nil
+	return rd
 }
 
 func cannotFinish(key string, why error) error {
@@ -160,59 +220,4 @@ func (rd *round) mismatch(rank int, r *wire.Request) error {
 	}
 	return core.Errorf(wire.ErrMismatch, "the workers differ on key %s: %s, and %s", wire.Quote(rd.Key), a, b).
 		Fix("every worker of a round must give the same type and shape, and ask for the same result")
-}
-
-// end answers the workers that have announced the round, and forgets it once none is left to tell.
-func (rd *round) end(err error) {
-	rd.service.host.Pipeline.Stop(&rd.Task)
-	rd.Answer(err)
-	clear(rd.Operands)
-	rd.failure = err
-	if rd.missing > 0 {
-		return
-	}
-	if i, found := rd.key.search(rd.seq); found {
-		rd.key.open = slices.Delete(rd.key.open, i, i+1)
-		rd.key.dropIfIdle()
-	}
-	rd.service.rounds.Put(rd)
-}
-
-// Finish implements [pipeline.Work].
-func (rd *round) Finish(err error) {
-	switch {
-	case err == nil:
-	case errors.Is(err, core.ErrRevoked):
-		err = cannotFinish(rd.Key, &core.Error{Kind: wire.ErrAbandoned, Cause: err})
-	case errors.Is(err, core.ErrPeerLost) || errors.Is(err, core.ErrPeerLeft):
-		err = cannotFinish(rd.Key, err)
-	}
-	rd.end(err)
-}
-
-// Abort fails the round for all, because one worker has given it up.
-func (rd *round) Abort(why error) {
-	// Workers whose tensors differ may not all come to this server. The key's home server tells every one of them.
-	if rd.Layout.Home != rd.service.host.Rank && errors.Is(why, wire.ErrMismatch) {
-		rd.missing = 0
-	}
-	rd.end(why)
-}
-
-// missing answers with a byte for each worker, which is 1 if it has yet to announce a round.
-func (s *Service) missing(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	var workers []byte
-	if g := s.generations[c.Membership.Generation]; g != nil && g.keys[string(r.Key)] != nil {
-		k := g.keys[string(r.Key)]
-		if i, found := k.search(r.Seq); found {
-			workers = make([]byte, g.size)
-			for index, arrived := range k.open[i].arrived {
-				if !arrived {
-					workers[index] = 1
-				}
-			}
-		}
-	}
-	c.Reply(r.ID, workers, nil)
-	return nil
 }

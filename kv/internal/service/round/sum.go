@@ -9,25 +9,76 @@ import (
 	"github.com/pinion-ps/pinion/kv/reduce"
 )
 
-// Begin implements [pipeline.Work].
-func (rd *round) Begin() error { return nil }
+// Begin implements [pipeline.Work]. It tells the workers whose input it will overwrite where that lies, and picks one to keep the record.
+func (rd *round) Begin() (err error) {
+	for i := 0; i < len(rd.members) && err == nil; i++ {
+		m := &rd.members[i]
+		if m.request == nil || m.request.Progress.Len() == 0 {
+			continue
+		}
+		if err = m.check(wire.Begun); err == nil && rd.keeper == nil && m.request.Dst.Mapped() {
+			rd.keeper = m
+			m.progress, err = m.request.Progress.Borrow(0, m.request.Progress.Len())
+		}
+	}
+	return err
+}
 
 // Prepare implements [pipeline.Work].
-func (rd *round) Prepare(st *pipeline.Step) (cost int, _ error) {
-	return st.Size * (len(st.Sources) + len(st.Mapped)), nil
+func (rd *round) Prepare(st *pipeline.Step) (cost int, err error) {
+	if m := rd.keeper; m != nil {
+		_, err = m.request.Progress.Borrow(0, 0)
+	}
+	return st.Size * (len(st.Sources) + len(st.Mapped)), err
 }
 
 // Compute implements [pipeline.Work]. It adds the sources in rank order, element by element,
 // so the bits of the result depend neither on how the tensor is cut nor on which loop adds it.
 func (rd *round) Compute(st *pipeline.Step, local *loop.Local) error {
-	if st.Result == nil {
-		return rd.sumMapped(st, local)
+	if len(st.Mapped) == 0 && !rd.repairs {
+		return rd.combine(st.Result, st.Sources)
 	}
-	err := rd.combine(st.Result, st.Sources)
-	for i := 0; i < len(st.Mapped) && err == nil; i++ {
-		copy(st.Mapped[i], st.Result)
+	// Large destinations that summing has not brought into the cache are written around it.
+	bypass := st.Result == nil && rd.Layout.Size*int64(len(st.Sources)) >= bulk.Large && &st.Mapped[0][0] != &st.Sources[0][0]
+	if bypass {
+		defer bulk.Fence()
 	}
-	return err
+	// The stores to a ledger need no fence. It is read only after this process has stopped.
+	room, tag := local.Block, new(uint64)
+	if rd.keeper != nil {
+		tag, room = rd.keeper.conn.Ledger.Slot(local.Loop)
+	}
+	local.Slices = container.Zeroed(local.Slices, len(st.Sources))
+	for at := 0; at < st.Size; at += len(room) {
+		block, number := room[:min(len(room), st.Size-at)], (st.Offset-rd.Offset+int64(at))/wire.Block
+		for i, source := range st.Sources {
+			local.Slices[i] = source[at:][:len(block)]
+		}
+		if err := rd.combine(block, local.Slices); err != nil {
+			return err
+		}
+		if rd.repairs {
+			rd.repair(block, local.Slices, rd.Layout.InShare(st.Offset)+int64(at))
+		}
+		if rd.keeper != nil {
+			*tag = wire.BlockTag(rd.keeper.id, number)
+		}
+		for i, dst := range st.Mapped {
+			if bypass {
+				bulk.Copy(dst[at:], block, st.Sources[i][at+len(block):])
+			} else {
+				copy(dst[at:], block)
+			}
+		}
+		if rd.keeper != nil {
+			rd.keeper.progress[number] = 1
+			*tag = 0
+		}
+		if st.Result != nil {
+			copy(st.Result[at:], block)
+		}
+	}
+	return nil
 }
 
 func (rd *round) combine(result []byte, sources [][]byte) error {
@@ -37,30 +88,18 @@ func (rd *round) combine(result []byte, sources [][]byte) error {
 	return reduce.Sum(rd.spec.DType, result, sources)
 }
 
-// sumMapped sums from the workers' buffers into the workers' buffers. It goes through the loop's
-// own block, because a sum that was read back from one worker's buffer could be changed by that worker.
-func (rd *round) sumMapped(st *pipeline.Step, local *loop.Local) error {
-	// Large destinations that summing has not brought into the cache are written around it.
-	bypass := rd.Layout.Size*int64(len(st.Sources)) >= bulk.Large && &st.Mapped[0][0] != &st.Sources[0][0]
-	if bypass {
-		defer bulk.Fence()
-	}
-	local.Slices = container.Zeroed(local.Slices, len(st.Sources))
-	for at := 0; at < st.Size; at += len(local.Block) {
-		block := local.Block[:min(len(local.Block), st.Size-at)]
-		for i, source := range st.Sources {
-			local.Slices[i] = source[at:][:len(block)]
+// repair replaces the sums of a block, which starts at an offset in the server's share, wherever a worker holds the result.
+func (rd *round) repair(block []byte, sources [][]byte, offset int64) {
+	for i := range rd.members {
+		m := &rd.members[i]
+		if m.request == nil {
+			continue
 		}
-		if err := rd.combine(block, local.Slices); err != nil {
-			return err
-		}
-		for i, dst := range st.Mapped {
-			if bypass {
-				bulk.Copy(dst[at:], block, st.Sources[i][at+len(block):])
-			} else {
-				copy(dst[at:], block)
+		for _, span := range m.held {
+			if from, to := max(span.From-offset, 0), min(span.To-offset, int64(len(block))); from < to {
+				copy(block[from:to], sources[0][from:to])
 			}
 		}
+		sources = sources[1:]
 	}
-	return nil
 }

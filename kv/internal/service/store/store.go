@@ -45,7 +45,7 @@ func stat(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
 	if err == nil {
 		entry, err = c.Host.Storage.Store.Stat(string(r.Key), h)
 	}
-	c.Reply(r.ID, entry, err)
+	c.ReplyAfter(c.Host.Storage.Store.Logged(string(r.Key)), r.ID, entry, err)
 	return nil
 }
 
@@ -55,7 +55,7 @@ func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
 	if err == nil {
 		page = c.Host.Storage.Store.Tensors(r.Seq, h, r.Flags.Has(wire.FlagAll))
 	}
-	c.Reply(r.ID, page, err)
+	c.ReplyAfter(c.Host.Storage.Store.Appended(), r.ID, page, err)
 	return nil
 }
 

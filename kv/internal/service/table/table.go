@@ -34,7 +34,8 @@ func (s *Service) Handlers() map[wire.Op]service.Handler {
 }
 
 func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
-	c.Reply(r.ID, c.Host.Storage.Store.Tables(r.Seq), nil)
+	store := c.Host.Storage.Store
+	c.ReplyAfter(store.Appended(), r.ID, store.Tables(r.Seq), nil)
 	return nil
 }
 

@@ -196,7 +196,7 @@ func TestAWorkerThatLeavesFailsTheOthersByName(t *testing.T) {
 
 func TestAServerThatLeavesFailsCallsByName(t *testing.T) {
 	t.Parallel()
-	j := startJob(t, 2, 2, kv.Config{})
+	j := startJob(t, 2, 2, kv.Config{PeerTimeout: time.Second})
 	workers := j.join()
 	waiting, err := workers[0].StartPushPull(j.ctx, kv.Sum, one(ramp("w", 1<<20, 1)), one(ramp("w", 1<<20, 1)))
 	require.NoError(t, err)

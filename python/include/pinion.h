@@ -63,14 +63,18 @@ typedef struct pinion_context {
 	void *argument;
 } pinion_context;
 
+/* The most tensors that one call takes, and the most ids. */
+#define PINION_MAX_TENSORS (1 << 17)
+#define PINION_MAX_IDS (1 << 22)
+
 /* Tensors */
 
-/* Those up to PINION_INT64 can be summed. The others are stored and moved. */
+/* A round can sum those of 8 bits or more. */
 typedef enum pinion_dtype {
 	PINION_FLOAT32 = 1, PINION_FLOAT64, PINION_FLOAT16, PINION_BFLOAT16, PINION_INT32, PINION_INT64,
 	PINION_BOOL, PINION_INT8, PINION_INT16, PINION_UINT8, PINION_UINT16, PINION_UINT32, PINION_UINT64,
 	PINION_COMPLEX64, PINION_FLOAT8_E4M3, PINION_FLOAT8_E5M2, PINION_FLOAT8_E8M0, PINION_FLOAT8_E4M3FNUZ,
-	PINION_FLOAT8_E5M2FNUZ, PINION_FLOAT6_E2M3, PINION_FLOAT6_E3M2, PINION_FLOAT4
+	PINION_FLOAT8_E5M2FNUZ, PINION_FLOAT6_E2M3, PINION_FLOAT6_E3M2, PINION_FLOAT4, PINION_COMPLEX128
 } pinion_dtype;
 
 /* When memory on a GPU may be used. No call blocks for it. Host memory is ready at once. */

@@ -82,12 +82,14 @@ func tensors(into []kv.Tensor, first *C.pinion_tensor, count C.size_t) (_ []kv.T
 type buffer struct {
 	owner interface{ Free() error }
 	gpu   int
+	forks uint64 // how often the process had forked when it was made
 }
 
 var buffers = table[buffer]{what: "buffer"}
 
 // own gives a tensor its buffer, or frees that.
 func own(t *C.pinion_tensor, b buffer) error {
+	b.forks = forks()
 	number, err := buffers.add(b)
 	if t.buffer = C.pinion_buffer(number); err != nil {
 		err = errors.Join(err, b.owner.Free())
@@ -113,7 +115,7 @@ func goAlloc(t *C.pinion_tensor, gpu C.int) *C.pinion_error {
 		return fail(err)
 	}
 	t.data, t.gpu = unsafe.Pointer(unsafe.SliceData(b.Bytes())), gpu
-	return fail(own(t, buffer{b, int(gpu)}))
+	return fail(own(t, buffer{owner: b, gpu: int(gpu)}))
 }
 
 func alloc(t *C.pinion_tensor, gpu C.int) (b core.Buffer, err error) {
@@ -130,6 +132,7 @@ func alloc(t *C.pinion_tensor, gpu C.int) (b core.Buffer, err error) {
 		return b, err
 	}
 	if gpu == C.PINION_HOST {
+		leftToChildren.sweep()
 		return pool.Alloc(int(size))
 	}
 	on, err := pool.GPU(int(gpu))
@@ -149,7 +152,7 @@ func goFree(t *C.pinion_tensor) *C.pinion_error {
 		return fail(err)
 	}
 	if t.buffer, t.data = 0, nil; b.gpu == C.PINION_HOST {
-		return fail(b.owner.Free())
+		return fail(leftToChildren.free(b))
 	}
 	var fence core.Fence
 	gpu, err := nthGPU(C.int(b.gpu))

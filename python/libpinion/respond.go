@@ -86,7 +86,7 @@ func give(out *C.pinion_request, from kv.Request, keep bool) error {
 		if t.data, t.gpu = unsafe.Pointer(unsafe.SliceData(from.Tensors[i].Data)), C.int32_t(gpu); keep {
 			var kept kv.Tensor
 			if kept, err = from.Keep(i); err == nil {
-				err = own(t, buffer{kept, gpu})
+				err = own(t, buffer{owner: kept, gpu: gpu})
 			}
 		}
 	}

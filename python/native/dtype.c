@@ -29,6 +29,7 @@ const dtype_info dtypes[] = {
 	[PINION_FLOAT6_E2M3] = {"float6_e2m3fn", NULL, 15, 6},
 	[PINION_FLOAT6_E3M2] = {"float6_e3m2fn", NULL, 16, 6},
 	[PINION_FLOAT4] = {"float4_e2m1fn", NULL, 17, 4},
+	[PINION_COMPLEX128] = {"complex128", "Zd", 5, 128},
 };
 
 pinion_dtype dtype_of_dlpack(int code, int bits) {
@@ -43,8 +44,8 @@ pinion_dtype dtype_of_format(const char *format, Py_ssize_t size) {
 		return PINION_UINT8;
 	if (*format == '@' || *format == '=' || *format == '<')
 		format++;
-	if (!strcmp(format, "Zf"))
-		return PINION_COMPLEX64;
+	if (!strcmp(format, "Zf") || !strcmp(format, "Zd"))
+		return format[1] == 'f' ? PINION_COMPLEX64 : PINION_COMPLEX128;
 	if (!format[0] || format[1] || size > 8)
 		return 0;
 	if (*format == '?')

@@ -3,13 +3,14 @@
 #include "native.h"
 
 #include <string.h>
-#include <unistd.h>
 
-#define FLIGHT "pinion.flight"
+// An exchange receives the most: 1,024 tensors from each of 512 servers. The library holds any other call to its own limit.
+#define MOST (4 * PINION_MAX_TENSORS)
 
-static void land(flight *f) {
+void land(flight *f) {
 	for (size_t i = 0; i < f->count; i++)
 		let_go(&f->holds[i]);
+	Py_XDECREF(f->write_back);
 	Py_XDECREF(f->lease);
 	PyMem_Free(f);
 }
@@ -29,17 +30,34 @@ static int add(flight *f, PyObject *key, PyObject *object, int writes, PyObject 
 	return 0;
 }
 
+// at_most lists what an iterable gives, up to one more than a call takes.
+static PyObject *at_most(PyObject *given) {
+	PyObject *iterator = given ? PyObject_GetIter(given) : NULL, *all = iterator ? PyList_New(0) : NULL, *item;
+	while (all && PyList_Size(all) <= MOST && (item = PyIter_Next(iterator))) {
+		if (PyList_Append(all, item))
+			Py_CLEAR(all);
+		Py_DECREF(item);
+	}
+	if (PyErr_Occurred())
+		Py_CLEAR(all);
+	Py_XDECREF(iterator);
+	return all;
+}
+
 // listed gives a dict, a list or a tuple. Hooks run while it is read, so its length is not relied on.
 static PyObject *listed(PyObject *given) {
 	if (!given)
 		return PyTuple_New(0);
 	if (PyDict_CheckExact(given) || PyList_CheckExact(given) || PyTuple_CheckExact(given))
 		return Py_NewRef(given);
-	if (PyObject_HasAttrString(given, "keys"))
-		return PyObject_CallFunctionObjArgs((PyObject *)&PyDict_Type, given, NULL);
+	if (PyObject_HasAttrString(given, "keys")) {
+		PyObject *items = PyObject_CallMethod(given, "items", NULL), *all = at_most(items);
+		Py_XDECREF(items);
+		return all;
+	}
 	if (PyObject_CheckBuffer(given) || PyObject_HasAttrString(given, "__dlpack__") || PyUnicode_Check(given))
 		return PyErr_Format(PyExc_TypeError, "a call takes several tensors, as in {\"key\": tensor}, and not one %R", Py_TYPE(given));
-	return PySequence_List(given);
+	return at_most(given);
 }
 
 // With unnamed, a tensor that comes with no key is named by its index.
@@ -69,24 +87,35 @@ static int add_all(flight *f, PyObject *all, int writes, int unnamed, PyObject *
 	}
 }
 
+// board gives the flight that holds a call's tensors, or NULL.
+static flight *board(launch *l, PyObject *in, PyObject *out, int unnamed, size_t traces, PyObject *after) {
+	size_t first = PyObject_Size(in), room = first + PyObject_Size(out), most = unnamed ? MOST : PINION_MAX_TENSORS;
+	if (first > most || room - first > most)
+		return refuse_size(most), NULL;
+	flight *f = PyMem_Calloc(1, sizeof *f + room * (sizeof(hold) + sizeof(pinion_tensor)) + traces * sizeof(pinion_trace));
+	if (!f)
+		return PyErr_NoMemory(), NULL;
+	f->tensors = (pinion_tensor *)(f->holds + room), f->traces = (pinion_trace *)(f->tensors + room);
+	f->room = first, f->trace_count = traces;
+	int status = add_all(f, in, 0, unnamed, after);
+	l->first_count = f->count, f->room = room;
+	if (status || add_all(f, out, 1, unnamed, after))
+		land(f), f = NULL;
+	return f;
+}
+
 int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unnamed, size_t traces, PyObject *const *last) {
 	if (prepare(&l->blocking, last[1]))
 		return -1;
 	reap(2);
 	PyObject *in = listed(sources), *out = in ? listed(destinations) : NULL;
-	flight *f = NULL;
-	if (out) {
-		size_t first = PyObject_Size(in), room = first + PyObject_Size(out);
-		if ((f = PyMem_Calloc(1, sizeof *f + room * (sizeof(hold) + sizeof(pinion_tensor)) + traces * sizeof(pinion_trace)))) {
-			f->tensors = (pinion_tensor *)(f->holds + room), f->traces = (pinion_trace *)(f->tensors + room);
-			f->room = first, f->trace_count = traces;
-			int status = add_all(f, in, 0, unnamed, last[0]);
-			l->first_count = f->count, f->room = room;
-			if (status || add_all(f, out, 1, unnamed, last[0]))
-				land(f), f = NULL;
-		} else {
-			PyErr_NoMemory();
-		}
+	flight *f = out ? board(l, in, out, unnamed, traces, last[0]) : NULL;
+	if (!f && out && PyErr_ExceptionMatches(hooks.irregular)) {
+		PyErr_Clear();
+		PyObject *staged = PyObject_CallFunctionObjArgs(hooks.stage, out, NULL);
+		if (staged && (f = board(l, in, PyTuple_GetItem(staged, 0), unnamed, traces, last[0])))
+			f->write_back = Py_NewRef(PyTuple_GetItem(staged, 1));
+		Py_XDECREF(staged);
 	}
 	Py_XDECREF(in);
 	Py_XDECREF(out);
@@ -95,119 +124,6 @@ int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unn
 	f->lease = last[2] == Py_False ? NULL : Py_NewRef(last[2]);
 	l->later = f->lease ? &f->call : NULL;
 	return 0;
-}
-
-// Calls whose handles were dropped go on, and keep their tensors until they have finished.
-static flight *dropped, **dropped_end = &dropped;
-static size_t dropped_count;
-
-// While there are any, a thread looks at them this often.
-#define TEND_EVERY_US 20000
-static int tending;
-
-static PyObject *tend(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args)) {
-	while (dropped) {
-		PyThreadState *thread = PyEval_SaveThread();
-		usleep(TEND_EVERY_US);
-		PyEval_RestoreThread(thread);
-		reap(SIZE_MAX);
-	}
-	tending = 0;
-	Py_RETURN_NONE;
-}
-
-// It uses _thread, because threading takes locks that a destructor's thread may hold. If it fails, later calls still reap.
-static void start_tending(void) {
-	static PyMethodDef definition = {"tend", tend, METH_NOARGS, NULL};
-	tending = 1;
-	PyObject *module = PyImport_ImportModule("_thread");
-	PyObject *thread = module ? PyObject_CallMethod(module, "start_new_thread", "N()", PyCFunction_New(&definition, NULL)) : NULL;
-	if (!thread)
-		tending = 0, PyErr_Clear();
-	Py_XDECREF(thread);
-	Py_XDECREF(module);
-}
-
-static void warn(pinion_error *error) {
-	if (error && error->kind != PINION_FORKED && PyErr_WarnFormat(PyExc_RuntimeWarning, 2, "a call whose handle was dropped has failed: %s", error->cause))
-		PyErr_WriteUnraisable(NULL);
-	lib.free_error(error);
-}
-
-// abandon ends a call that nobody will wait for, or lists it if it has not finished. It leaves a pending exception as it is.
-static void abandon(flight *f) {
-	PyObject *type, *value, *traceback;
-	PyErr_Fetch(&type, &value, &traceback);
-	int finished = 1;
-	lib.free_error(lib.poll(f->call, &finished));
-	if (finished) {
-		warn(lib.wait(NULL, f->call));
-		land(f);
-	} else {
-		f->next = NULL, *dropped_end = f, dropped_end = &f->next, dropped_count++;
-		if (!tending)
-			start_tending();
-	}
-	PyErr_Restore(type, value, traceback);
-}
-
-void reap(size_t most) {
-	for (most = most < dropped_count ? most : dropped_count; most > 0 && dropped; most--) {
-		flight *f = dropped;
-		if (dropped_count--, !(dropped = f->next))
-			dropped_end = &dropped;
-		abandon(f);
-	}
-}
-
-// A capsule's context is its flight, until someone waits for it. One that lasts until the program's end is left alone.
-static void drop_flight(PyObject *capsule) {
-	if (PyCapsule_GetContext(capsule) && Py_IsInitialized())
-		abandon(PyCapsule_GetContext(capsule));
-}
-
-static PyObject *finish(flight *f, int status) {
-	PyObject *traces = status ? NULL : f->trace_count ? PyBytes_FromStringAndSize((char *)f->traces, f->trace_count * sizeof *f->traces) : Py_NewRef(Py_None);
-	land(f);
-	return traces;
-}
-
-PyObject *launched(launch *l, int status) {
-	flight *f = l->flight;
-	if (!f->call)
-		return finish(f, status);
-	PyObject *capsule = status ? NULL : PyCapsule_New(f, FLIGHT, drop_flight);
-	if (capsule)
-		PyCapsule_SetContext(capsule, f);
-	else
-		abandon(f);
-	return capsule;
-}
-
-FAST(wait) {
-	ARITY(2);
-	blocking b;
-	if (!PyCapsule_GetPointer(args[0], FLIGHT) || prepare(&b, args[1]))
-		return NULL;
-	flight *f = PyCapsule_GetContext(args[0]);
-	if (!f)
-		return invalid("", "this call was interrupted, or another thread is waiting for it"), NULL;
-	PyCapsule_SetContext(args[0], NULL);
-	return finish(f, BLOCK(&b, lib.wait(&b.context, f->call)));
-}
-
-FAST(poll) {
-	ARITY(1);
-	int finished = 0;
-	if (!PyCapsule_GetPointer(args[0], FLIGHT))
-		return NULL;
-	flight *f = PyCapsule_GetContext(args[0]);
-	return f && check(lib.poll(f->call, &finished)) ? NULL : PyBool_FromLong(finished);
-}
-
-FAST(spent) {
-	ARITY(1);
-	return PyCapsule_GetPointer(args[0], FLIGHT) ? PyBool_FromLong(!PyCapsule_GetContext(args[0])) : NULL;
 }
 
 #define NODE(name) \
@@ -221,7 +137,7 @@ FAST(push) {
 	launch l;
 	if (prepare_launch(&l, args[2], NULL, 0, 0, args + 3))
 		return NULL;
-	return launched(&l, BLOCK(&l.blocking, lib.push(&l.blocking.context, node, args[1] == Py_True, l.flight->tensors, l.flight->count, l.later)));
+	return launched(&l, WRITE, BLOCK(&l.blocking, lib.push(&l.blocking.context, node, args[1] == Py_True, l.flight->tensors, l.flight->count, l.later)));
 }
 
 FAST(pull) {
@@ -230,21 +146,47 @@ FAST(pull) {
 	launch l;
 	if (prepare_launch(&l, NULL, args[1], 0, 0, args + 2))
 		return NULL;
-	return launched(&l, BLOCK(&l.blocking, lib.pull(&l.blocking.context, node, l.flight->tensors, l.flight->count, l.later)));
+	return launched(&l, READ, BLOCK(&l.blocking, lib.pull(&l.blocking.context, node, l.flight->tensors, l.flight->count, l.later)));
+}
+
+static int compare_keys(const pinion_tensor *a, const pinion_tensor *b) {
+	return a->key_size != b->key_size ? (a->key_size < b->key_size ? -1 : 1) : memcmp(a->key, b->key, a->key_size);
+}
+
+static int compare_places(const void *a, const void *b) {
+	const pinion_tensor *x = *(pinion_tensor *const *)a, *y = *(pinion_tensor *const *)b;
+	int order = compare_keys(x, y);
+	return order ? order : (x > y) - (x < y);
 }
 
 // pair_up orders the results as the tensors with the same keys are.
 static int pair_up(flight *f, size_t count) {
 	pinion_tensor *in = f->tensors, *out = in + count;
-	for (size_t i = 0, j; i < count; i++) {
-		for (j = i; j < f->count - count && (out[j].key_size != in[i].key_size || memcmp(out[j].key, in[i].key, in[i].key_size));)
-			j++;
-		if (j >= f->count - count)
-			return invalid("give it the same keys", "out has no tensor %R", f->holds[i].key);
-		pinion_tensor found = out[j];
-		out[j] = out[i], out[i] = found;
+	size_t paired = 0;
+	if (f->count != 2 * count)
+		return invalid("give it the same keys", "out has %zu tensors, for %zu results", f->count - count, count);
+	while (paired < count && !compare_keys(&in[paired], &out[paired]))
+		paired++;
+	if (paired == count)
+		return 0;
+	// Tensors with one key keep their order.
+	pinion_tensor **sorted = PyMem_Calloc(2 * count, sizeof *sorted), *results = PyMem_Calloc(count, sizeof *results);
+	int status = sorted && results ? 0 : (PyErr_NoMemory(), -1);
+	for (size_t i = 0; !status && i < 2 * count; i++)
+		sorted[i] = &in[i];
+	for (int half = 0; !status && half < 2; half++)
+		qsort(sorted + half * count, count, sizeof *sorted, compare_places);
+	for (size_t i = 0; !status && i < count; i++) {
+		int order = compare_keys(sorted[i], sorted[count + i]);
+		if (order)
+			status = invalid("give it the same keys", order < 0 ? "out has no tensor %R" : "out has a tensor %R, which has no input", f->holds[sorted[order < 0 ? i : count + i] - in].key);
+		results[sorted[i] - in] = *sorted[count + i];
 	}
-	return f->count == 2 * count ? 0 : invalid("give it the same keys", "out has %zu tensors, for %zu results", f->count - count, count);
+	if (!status)
+		memcpy(out, results, count * sizeof *out);
+	PyMem_Free(sorted);
+	PyMem_Free(results);
+	return status;
 }
 
 FAST(push_pull) {
@@ -256,7 +198,7 @@ FAST(push_pull) {
 		return NULL;
 	pinion_tensor *in = l.flight->tensors;
 	size_t count = l.flight->count - l.first_count;
-	return launched(&l, (!in_place && pair_up(l.flight, l.first_count)) ||
+	return launched(&l, COLLECTIVE, (!in_place && pair_up(l.flight, l.first_count)) ||
 				    BLOCK(&l.blocking, lib.push_pull(&l.blocking.context, node, args[1] == Py_True, in, in + l.first_count, count, l.later)));
 }
 
@@ -270,5 +212,5 @@ FAST(exchange) {
 		return NULL;
 	flight *f = l.flight;
 	pinion_exchange e = {f->tensors, l.first_count, f->tensors + l.first_count, f->count - l.first_count, args[3] == Py_True, traces ? f->traces : NULL};
-	return launched(&l, BLOCK(&l.blocking, lib.send_exchange(&l.blocking.context, node, &e, l.later)));
+	return launched(&l, COLLECTIVE, BLOCK(&l.blocking, lib.send_exchange(&l.blocking.context, node, &e, l.later)));
 }

@@ -10,6 +10,7 @@ void let_go(hold *h) {
 	h->lent = NULL;
 	PyBuffer_Release(&h->view);
 	Py_CLEAR(h->object);
+	Py_CLEAR(h->storage);
 	Py_CLEAR(h->key);
 }
 
@@ -77,12 +78,20 @@ static int from_capsule(hold *h, pinion_tensor *t, PyObject *capsule, int writes
 	return from_dlpack(h, t, &v->tensor, v->flags, writes);
 }
 
+// find_changed looks up PyTorch's function that tells autograd that tensors were changed in place.
+static int find_changed(void) {
+	PyObject *torch = PyImport_ImportModule("torch._C");
+	hooks.changed = torch ? PyObject_GetAttrString(torch, "_increment_version") : NULL;
+	Py_XDECREF(torch);
+	return hooks.changed != NULL;
+}
+
 // table_of gives the table of PyTorch's tensors, whose streams hooks.when knows, or NULL. It remembers the last type.
 static const dl_table *table_of(PyTypeObject *type) {
 	static PyTypeObject *last;
 	static const dl_table *table;
 	if (type != last) {
-		PyObject *capsule = PyObject_HasAttrString((PyObject *)type, "is_neg") ? PyObject_GetAttrString((PyObject *)type, "__dlpack_c_exchange_api__") : NULL;
+		PyObject *capsule = PyObject_HasAttrString((PyObject *)type, "is_neg") && (hooks.changed || find_changed()) ? PyObject_GetAttrString((PyObject *)type, "__dlpack_c_exchange_api__") : NULL;
 		PyTypeObject *old = last;
 		table = PyCapsule_IsValid(capsule, DL_TABLE) ? PyCapsule_GetPointer(capsule, DL_TABLE) : NULL;
 		last = (PyTypeObject *)Py_NewRef((PyObject *)type);
@@ -107,17 +116,30 @@ static int borrow(hold *h, PyObject *object) {
 	int several = 0;
 	for (int i = 0; i < d->dims; i++)
 		several |= d->shape[i] > 1;
-	if (several && d->data && dtype && dtype != PINION_COMPLEX64 && in_c_order(d))
+	if (several && d->data && dtype && dtype != PINION_COMPLEX64 && dtype != PINION_COMPLEX128 && in_c_order(d))
 		h->lent = v;
 	else if (v->release)
 		v->release(v);
 	return h->lent != NULL;
 }
 
+// What PyTorch lends holds the tensor, and not its storage, which the tensor gives up if it is given other data.
+static int hold_storage(hold *h, PyObject *tensor, int writes) {
+	static PyObject *name;
+	if (!name && !(name = PyUnicode_InternFromString("untyped_storage")))
+		return -1;
+	if (!(h->storage = PyObject_CallMethodObjArgs(tensor, name, NULL)))
+		return -1;
+	h->object = writes ? PyTuple_Pack(1, tensor) : NULL;
+	PyObject *told = h->object ? PyObject_CallFunctionObjArgs(hooks.changed, h->object, NULL) : NULL;
+	Py_XDECREF(told);
+	return writes && !told ? -1 : 0;
+}
+
 // The hook gives a buffer or a capsule, and the true type if that one stands in for it.
 static int adapt(hold *h, pinion_tensor *t, PyObject *object, int writes, PyObject *after) {
 	if (borrow(h, object))
-		return from_dlpack(h, t, &h->lent->tensor, h->lent->flags, writes);
+		return from_dlpack(h, t, &h->lent->tensor, h->lent->flags, writes) || hold_storage(h, object, writes) ? -1 : 0;
 	PyObject *source;
 	int dtype;
 	h->object = PyObject_CallFunctionObjArgs(hooks.adapt, h->key, object, writes ? Py_True : Py_False, after, NULL);

@@ -67,6 +67,10 @@ int invalid(const char *remedy, const char *format, ...) {
 	return cause ? throw(PyObject_CallFunction(hooks.error, "iNs", PINION_INVALID, cause, remedy)) : -1;
 }
 
+int refuse_size(size_t most) {
+	return throw(PyObject_CallFunction(hooks.error, "iNs", PINION_LIMIT, PyUnicode_FromFormat("a call has more tensors than the limit of %zu", most), "split it"));
+}
+
 static int run_signal_handlers(void *argument) {
 	blocking *b = argument;
 	PyEval_RestoreThread(b->thread);

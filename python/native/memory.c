@@ -30,6 +30,10 @@ static PyObject *view_of(PyObject *key, PyObject *object, int writes, int (*edit
 		view->base = h;
 	else
 		let_go(&h);
+	if (!view && PyErr_ExceptionMatches(hooks.irregular)) {
+		PyErr_Clear();
+		invalid("give a contiguous tensor in this machine's byte order", "tensor %R is strided or big-endian, and is to be used where it lies", key);
+	}
 	return (PyObject *)view;
 }
 
@@ -63,5 +67,5 @@ PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
 	if (!PyArg_ParseTuple(args, "OO", &dst, &src) || prepare_launch(&l, src, dst, 0, 0, (PyObject *[]){Py_None, Py_None, Py_False}))
 		return NULL;
 	pinion_tensor *t = l.flight->tensors;
-	return launched(&l, l.first_count == 1 && l.flight->count == 2 ? BLOCK(&l.blocking, lib.copy(&t[1], &t[0])) : invalid("", "a copy takes two tensors"));
+	return launched(&l, READ, l.first_count == 1 && l.flight->count == 2 ? BLOCK(&l.blocking, lib.copy(&t[1], &t[0])) : invalid("", "a copy takes two tensors"));
 }

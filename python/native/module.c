@@ -5,7 +5,7 @@
 #define NONE_UNLESS(failed) ((failed) ? NULL : Py_NewRef(Py_None))
 
 static PyObject *py_setup(PyObject *Py_UNUSED(module), PyObject *args) {
-	if (!PyArg_ParseTuple(args, "OOOOO", &hooks.error, &hooks.adapt, &hooks.when, &hooks.numpy, &hooks.torch))
+	if (!PyArg_ParseTuple(args, "OOOOOOO", &hooks.error, &hooks.adapt, &hooks.when, &hooks.numpy, &hooks.torch, &hooks.irregular, &hooks.stage))
 		return NULL;
 	Py_INCREF(args);
 	Py_RETURN_NONE;
@@ -98,6 +98,7 @@ static PyMethodDef functions[] = {
 	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(delete), PLAIN(begin), PLAIN(commit),
 	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),
+	PLAIN(settle), PLAIN(before_fork), {"after_fork", py_after_fork, METH_O, NULL},
 	QUICK(next_batch), QUICK(respond), QUICK(refuse),
 	{0},
 };
@@ -117,7 +118,7 @@ PyMODINIT_FUNC PyInit__native(void) {
 	static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pinion._native", .m_size = -1, .m_methods = functions};
 	PyObject *module = PyModule_Create(&definition), *types = module ? list_dtypes() : NULL;
 	if (!types || PyModule_AddObjectRef(module, "DTYPES", types) || !(tensor_type = (PyTypeObject *)PyType_FromSpec(&tensor_spec)) ||
-	    PyModule_AddType(module, tensor_type))
+	    PyModule_AddType(module, tensor_type) || PyModule_AddIntConstant(module, "MAX_IDS", PINION_MAX_IDS))
 		Py_CLEAR(module);
 	Py_XDECREF(types);
 	return module;

@@ -24,13 +24,14 @@ extern struct library {
 
 // What the package does in Python.
 extern struct hooks {
-	PyObject *error, *adapt, *when, *numpy, *torch;
+	PyObject *error, *adapt, *when, *numpy, *torch, *irregular, *stage, *changed;
 } hooks;
 
 // Functions that return int give 0, or -1 with an exception set.
 int load(void);
 int check(pinion_error *error);
 int invalid(const char *remedy, const char *format, ...);
+int refuse_size(size_t most);
 PyObject *exception_of(pinion_error *error);
 
 // A call that blocks lies between begin and end. Signal handlers run meanwhile, and one that raises cancels it.
@@ -52,7 +53,7 @@ typedef struct {
 	uint8_t code, bits;        // DLPack's
 } dtype_info;
 
-#define LAST_DTYPE PINION_FLOAT4
+#define LAST_DTYPE PINION_COMPLEX128
 extern const dtype_info dtypes[LAST_DTYPE + 1];
 
 // These give 0 for a type that Pinion lacks.
@@ -68,6 +69,7 @@ PyObject *key_of(const pinion_tensor *t);
 // A hold keeps a Python object's memory in place.
 typedef struct {
 	PyObject *object, *key;
+	PyObject *storage; // a PyTorch tensor's, which the tensor itself may give up
 	Py_buffer view;
 	struct dl_versioned *lent;
 	int readonly;
@@ -79,10 +81,12 @@ void let_go(hold *h);
 
 // tensor.c
 
-typedef struct {
+typedef struct Tensor {
 	PyObject_VAR_HEAD
 	pinion_tensor t; // with no key
 	hold base;       // if the memory is another object's
+	struct Tensor *next, **link; // among those of which a forked child gets a copy
+	void *copy;      // during a fork
 	int64_t axes[];  // the shape, then the strides in bytes, then in elements
 } Tensor;
 
@@ -92,12 +96,27 @@ extern PyType_Spec tensor_spec;
 // The tensor owns t's buffer, which is freed if it cannot be made.
 Tensor *new_tensor(pinion_tensor *t);
 
-// flight.c, store.c, respond.c and memory.c
+// fork.c
+
+void keep_private(Tensor *t);
+void forget_private(Tensor *t);
+void drop_copy(Tensor *t);
+PyObject *py_before_fork(PyObject *module, PyObject *args);
+PyObject *py_after_fork(PyObject *module, PyObject *in_child);
+
+// flight.c, started.c, store.c, respond.c and memory.c
+
+// What a call is to a program that ends without waiting for it.
+typedef enum { READ, WRITE, COLLECTIVE } call_kind;
 
 // A flight is what a call holds until it has finished.
 typedef struct flight {
 	struct flight *next; // among those that were dropped
 	PyObject *lease;     // keeps the node open
+	PyObject *write_back; // if some destinations are copies
+	struct flight *later, **link; // among those that nobody waits for yet
+	PyObject *capsule;            // its handle's, which it does not own; or NULL
+	call_kind kind;
 	pinion_call call;
 	size_t count, room, trace_count;
 	pinion_tensor *tensors;
@@ -115,7 +134,8 @@ typedef struct {
 
 // It reads sources, and then destinations. Either may be NULL.
 int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unnamed, size_t traces, PyObject *const *last);
-PyObject *launched(launch *l, int status);
+PyObject *launched(launch *l, call_kind kind, int status);
+void land(flight *f);
 void reap(size_t most);
 
 #define FAST(name) PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs)
@@ -124,6 +144,7 @@ void reap(size_t most);
 	return PyErr_Format(PyExc_TypeError, "%s takes %d arguments", __func__, n)
 
 FAST(push); FAST(pull); FAST(push_pull); FAST(exchange); FAST(wait); FAST(poll); FAST(spent);
+PyObject *py_settle(PyObject *module, PyObject *args);
 PyObject *py_step(PyObject *module, PyObject *args);
 PyObject *py_rows(PyObject *module, PyObject *args);
 PyObject *py_delete(PyObject *module, PyObject *args);

@@ -12,6 +12,8 @@ static void drop_request(PyObject *capsule) {
 // berths maps (worker, key) to the memory that was named for it, which a tensor that lies there must keep.
 static PyObject *adopt(pinion_tensor *t, int worker, PyObject *key, PyObject *berths) {
 	Tensor *tensor = new_tensor(t);
+	if (tensor && t->buffer && t->gpu == PINION_HOST && bytes_of(t))
+		keep_private(tensor);
 	t->buffer = 0;
 	if (tensor && PyDict_Size(berths) > 0) {
 		PyObject *at = Py_BuildValue("iO", worker, key);
@@ -87,7 +89,7 @@ FAST(respond) {
 	int status = BLOCK(&l.blocking, lib.respond(&l.blocking.context, id, l.flight->tensors, l.flight->count, l.later));
 	if (!status)
 		PyCapsule_SetDestructor(args[0], NULL);
-	return launched(&l, status);
+	return launched(&l, COLLECTIVE, status);
 }
 
 FAST(refuse) {

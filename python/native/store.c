@@ -13,7 +13,7 @@ PyObject *py_step(PyObject *Py_UNUSED(module), PyObject *args) {
 	launch l;
 	if (!PyArg_ParseTuple(args, "KO&OOOO", &node, as_optimizer, &o, &gradients, &last[0], &last[1], &last[2]) || prepare_launch(&l, gradients, NULL, 0, 0, last))
 		return NULL;
-	return launched(&l, BLOCK(&l.blocking, lib.step(&l.blocking.context, node, &o, l.flight->tensors, l.flight->count, l.later)));
+	return launched(&l, WRITE, BLOCK(&l.blocking, lib.step(&l.blocking.context, node, &o, l.flight->tensors, l.flight->count, l.later)));
 }
 
 static int check_rows(const pinion_table *table, const pinion_tensor *ids, const pinion_tensor *rows) {
@@ -49,7 +49,7 @@ PyObject *py_rows(PyObject *Py_UNUSED(module), PyObject *args) {
 	const pinion_context *context = &l.blocking.context;
 	const pinion_tensor *ids = l.flight->tensors, *rows = ids + 1;
 	size_t count = bytes_of(ids) / 8;
-	return launched(&l, check_rows(&table, ids, rows) ||
+	return launched(&l, pulls ? READ : WRITE, check_rows(&table, ids, rows) ||
 				    BLOCK(&l.blocking, pulls ? lib.pull_rows(context, node, &table, ids->data, count, rows->data, l.later)
 							     : lib.push_rows(context, node, &table, how == Py_True, PyTuple_Check(how) ? &o : NULL, ids->data, count,
 									     rows->data, l.later)));
@@ -61,5 +61,5 @@ PyObject *py_delete(PyObject *Py_UNUSED(module), PyObject *args) {
 	launch l;
 	if (!PyArg_ParseTuple(args, "KOO", &node, &keys, &last[1]) || prepare_launch(&l, keys, NULL, 0, 0, last))
 		return NULL;
-	return launched(&l, BLOCK(&l.blocking, lib.delete(&l.blocking.context, node, l.flight->tensors, l.flight->count)));
+	return launched(&l, WRITE, BLOCK(&l.blocking, lib.delete(&l.blocking.context, node, l.flight->tensors, l.flight->count)));
 }

@@ -24,6 +24,8 @@ Tensor *new_tensor(pinion_tensor *t) {
 }
 
 static void dealloc(Tensor *self) {
+	drop_copy(self);
+	forget_private(self);
 	if (self->t.buffer)
 		lib.free_error(lib.free(&self->t)); // It fails only in a forked child.
 	let_go(&self->base);

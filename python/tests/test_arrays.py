@@ -11,7 +11,7 @@ import pinion
 from support import ramp
 
 NUMPY_TYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-NUMPY_TYPES += ["float16", "float32", "float64", "bool", "complex64"]
+NUMPY_TYPES += ["float16", "float32", "float64", "bool", "complex64", "complex128"]
 TORCH_TYPES = [*NUMPY_TYPES, "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 
 
@@ -125,14 +125,12 @@ def read_only():
 @pytest.mark.parametrize(
     ("destination", "message"),
     [
-        (ramp((4, 4)).T, "is a destination, and it is strided"),
-        (torch.zeros(4, 8)[:, ::2], "is a destination, and it is strided"),
+        (read_only().T, "is a destination, and it is read-only"),
         (Foreign(ramp((4, 4)).T), "is strided"),
         (read_only(), "is a destination, and it is read-only"),
         (Foreign(read_only()), "is a destination, and it is read-only"),
         (b"0123", "is a destination, and it is read-only"),
-        (ramp((4, 4)).astype(">f4"), "is a destination, and it is big-endian"),
-        (np.zeros(4, np.complex128), "has the type complex128"),
+        (np.zeros(4, np.longdouble), "has the type float128"),
         (np.array(["a"]), "has the type str"),
         (np.array([None]), "has the type object"),
         (torch.zeros(4, 4).to_sparse(), "is not a dense tensor"),

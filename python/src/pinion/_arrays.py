@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 from . import _errors, _native
 from ._errors import InvalidError
 from ._native import Tensor
+from ._staging import Irregular, stage
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -34,43 +36,41 @@ def _number(dtype: object, whose: str) -> int:
     return _NUMBERS[name]
 
 
-def _refuse_strided(key: str) -> InvalidError:
-    return InvalidError(
-        f"tensor {key!r} is a destination, and it is strided: its elements are not in C order with no gaps",
-        "receive into a contiguous tensor, and copy from that",
-    )
-
-
 def _adapt_torch(torch: Any, key: str, tensor: Any, writes: bool, after: After) -> tuple[object, int]:
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise InvalidError(f"tensor {key!r} is not a dense tensor with data", "convert it to one")
+    tensor = tensor.detach()  # This keeps its storage, even if the caller's is given other data.
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        if writes:
-            raise _refuse_strided(key)
         if tensor.is_cuda and after is not None:
             raise InvalidError(
                 f"tensor {key!r} is strided, and its copy on the current stream would not obey after=",
                 "make it contiguous first",
             )
-        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        if writes:
+            raise Irregular
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    if writes and not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    if tensor.dtype is torch.complex32:  # It is stored as pairs of float16.
+        tensor = torch.view_as_real(tensor)
     try:
         return torch.utils.dlpack.to_dlpack(tensor), 0
     except (BufferError, RuntimeError):  # PyTorch's DLPack has not always had every type.
         number = _number(tensor.dtype, f"tensor {key!r}")
         alike = getattr(torch, f"int{8 * tensor.element_size()}")
-        return torch.utils.dlpack.to_dlpack(tensor.detach().view(alike)), number
+        return torch.utils.dlpack.to_dlpack(tensor.view(alike)), number
 
 
 def _adapt_numpy(key: str, array: Any, writes: bool) -> tuple[object, int]:
     number = _number(array.dtype.name, f"tensor {key!r}")
     if _native.DTYPES[number][1] < 8:
         raise InvalidError(f"tensor {key!r} has a byte for each {array.dtype.name}", "view it as uint8")
-    if not array.dtype.isnative and writes:
-        raise InvalidError(f"tensor {key!r} is a destination, and it is big-endian", "give it this machine's byte order")
-    if not array.flags.c_contiguous and writes:
-        raise _refuse_strided(key)
+    if writes and not array.flags.writeable:
+        raise InvalidError(f"tensor {key!r} is a destination, and it is read-only", "give a writable tensor, such as a copy of it")
+    if writes and not (array.flags.c_contiguous and array.dtype.isnative):
+        raise Irregular
     array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
-    return array.view(f"u{array.itemsize}"), number
+    return array if array.itemsize > 8 else array.view(f"u{array.itemsize}"), number
 
 
 def _adapt_dlpack(tensor: Any, after: After) -> object:
@@ -182,4 +182,7 @@ def copy(dst: Array, src: Array) -> None:
     _native.copy({"dst": dst}, {"src": src})
 
 
-_native.setup(_errors.make, adapt, when, to_numpy, to_torch)
+_native.setup(_errors.make, adapt, when, to_numpy, to_torch, Irregular, stage)
+os.register_at_fork(
+    before=_native.before_fork, after_in_parent=lambda: _native.after_fork(False), after_in_child=lambda: _native.after_fork(True)
+)

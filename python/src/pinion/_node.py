@@ -4,9 +4,10 @@ import atexit
 import contextlib
 import json
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, Self, TypeAlias, TypedDict
+from typing import ClassVar, NoReturn, Self, TypeAlias, TypedDict
 
 from . import _native
 from ._errors import Error, InvalidError
@@ -53,17 +54,31 @@ _open: dict[int, "Node | None"] = {}
 os.register_at_fork(after_in_child=_open.clear)
 
 
+_CLOSED = 2**64 - 1  # No node has this number.
+
+
 def _close(number: int) -> None:
     node = _open.pop(number, False)  # A responder's memory must last until it has closed.
     if node is not False:
         _native.close(number)
 
 
+# At the program's end, other processes have so many seconds to join the rounds and exchanges that it has started.
+_PATIENCE = 30
+
+
+def _settle_all() -> None:
+    _native.settle(None, 0 if hasattr(sys, "last_value") else _PATIENCE)  # That is set if an exception has ended the program.
+
+
 @atexit.register
 def _close_all() -> None:
-    for number in reversed(list(_open)):
-        _close(number)
-        _native.reap()
+    try:
+        _settle_all()
+    finally:
+        for number in reversed(list(_open)):
+            _close(number)
+            _native.reap()
 
 
 def _close_dropped(number: int) -> None:
@@ -95,21 +110,40 @@ class Node:
         """
         given = tuple(_encode({"scheduler": scheduler, **settings}))
         self._node, self._rank, self._workers, self._servers, self._address = _native.open(self._ROLE, given, timeout)
+        if not _open and (processes := sys.modules.get("multiprocessing")) and processes.parent_process():
+            processes.util.Finalize(None, _settle_all, exitpriority=0)  # Such a process may end with no atexit.
         _open[self._node] = self if self._KEPT else None
-        self._lease = Lease(self._node)
+        self._lease, self._is_copy = Lease(self._node), False
 
     def close(self) -> None:
-        """Leave the job. Calls that have not finished fail. Closing again does nothing."""
-        _close(self._node)
-        _native.reap()
+        """Leave the job, once the writes that were started have finished. Other calls fail. Closing again does nothing."""
+        if self._is_copy:
+            self._node, self._lease = _CLOSED, Lease(_CLOSED)
+            return
+        try:
+            _native.settle(self._lease, 0)
+        finally:
+            _close(self._node)
+            _native.reap()
 
     def stats(self) -> Stats:
         stats: Stats = json.loads(_native.stats(self._node))
         return stats
 
+    def __copy__(self) -> Self:
+        """A copy shares the original's place in the job, and keeps it open. Closing it closes nothing else."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _is_copy=True)
+        return copy
+
     def __deepcopy__(self, _: object) -> Self:
-        """A copy of a model shares its client, and keeps it open."""
-        return self
+        return self.__copy__()
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise InvalidError(
+            f"a {type(self).__name__} cannot be pickled, because it stands for this process's place in a job",
+            "save a model's state_dict() and not the model, and make a client in each process that needs one",
+        )
 
     def __enter__(self) -> Self:
         return self

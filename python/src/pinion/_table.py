@@ -1,13 +1,16 @@
 """Tables, and the optimisers that servers apply."""
 
 import array
+import contextlib
+import math
 import operator
 import sys
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ._arrays import Array, alloc
-from ._errors import InvalidError
+from ._arrays import Array
+from ._errors import InvalidError, LimitError
+from ._native import MAX_IDS
 
 Init: TypeAlias = Literal["zeros", "uniform", "normal"]
 INITS: tuple[Init, ...] = ("zeros", "uniform", "normal")
@@ -82,7 +85,12 @@ Optimizer: TypeAlias = SGD | Adagrad | Adam
 
 def as_ids(ids: Array) -> Array:
     """Give Python's integers and narrower ones as 64-bit. A negative id is the same as that plus 2**64."""
+    count = len(ids[: MAX_IDS + 1]) if isinstance(ids, range) else math.prod(ids.shape) if hasattr(ids, "shape") else operator.length_hint(ids)
+    if count > MAX_IDS:
+        raise LimitError(f"a call has more ids than the limit of {MAX_IDS}", "split it")
     if isinstance(ids, list | tuple | range):
+        with contextlib.suppress(OverflowError):
+            return array.array("q", ids)
         if not all(-(1 << 63) <= value < 1 << 64 for value in ids):
             raise InvalidError("an id does not fit 64 bits")
         return array.array("Q", [operator.index(value) % (1 << 64) for value in ids])
@@ -92,6 +100,10 @@ def as_ids(ids: Array) -> Array:
 
 
 def rows_for(ids: Array, width: int) -> Array:
-    rows = alloc((*(ids.shape if hasattr(ids, "shape") else (len(ids),)), width))
+    shape = (*(ids.shape if hasattr(ids, "shape") else (len(ids),)), max(width, 0))
     torch = sys.modules.get("torch")
-    return rows.torch() if torch and isinstance(ids, torch.Tensor) else rows.numpy()
+    if torch and isinstance(ids, torch.Tensor):
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    import numpy
+
+    return numpy.empty(shape, numpy.float32)

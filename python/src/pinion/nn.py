@@ -1,50 +1,109 @@
 """A PyTorch embedding module whose rows live on the servers."""
 
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 
 from ._client import Client
-from ._table import Optimizer, Table
+from ._errors import InvalidError
+from ._gradient import PROXY_SIZE, Gradient
+from ._table import Optimizer, Table, as_ids
 
 __all__ = ["Embedding"]
 
 
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, proxy: torch.Tensor, module: "Embedding", ids: torch.Tensor) -> torch.Tensor:
+        flat = as_ids(ids).to("cpu", copy=True, memory_format=torch.contiguous_format)
+        rows: torch.Tensor = module.client.pull_rows(module.table, flat)
+        context.lookup = proxy, module._gradient, flat.view(-1).view(torch.int64)
+        return rows.to(ids.device, module._dtype)
+
+    @staticmethod
+    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+        proxy, gradient, ids = context.lookup
+        gradient.arrive(proxy, ids, rows.reshape(len(ids), rows.shape[-1]))
+        return torch.zeros(PROXY_SIZE, dtype=proxy.dtype, device=proxy.device), None, None
+
+
 class Embedding(torch.nn.Module):
-    """Looks ids up in a table. It has no parameters: call `step` where you call your optimiser's.
+    """Looks ids up in a table, as `torch.nn.Embedding(sparse=True)` does. Call `step` where you call your optimiser's.
 
     The result lies on the device of the ids. Without an optimiser the table is only read.
+    Its one parameter, `proxy`, stands for the rows when gradients are dropped, scaled or clipped. It is not in `state_dict`.
     """
 
     def __init__(self, client: Client, table: Table, optimizer: Optimizer | None = None) -> None:
         super().__init__()
         self.client = client
         self.table = table
+        self.proxy = torch.nn.Parameter(torch.zeros(PROXY_SIZE, dtype=torch.float32))
         self.optimizer = optimizer
-        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._dtype = torch.get_default_dtype()
+        self._gradient = Gradient()
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        if optimizer is None or getattr(self, "_optimizer", None) is None:
+            self.proxy.requires_grad_(optimizer is not None)
+        self._optimizer = optimizer
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        flat = ids.detach().to("cpu", torch.int64 if ids.dtype == torch.int32 else ids.dtype, copy=True).reshape(-1)
-        rows: torch.Tensor = self.client.pull_rows(self.table, flat)
-        if self.optimizer is not None and torch.is_grad_enabled():
-
-            def keep(leaf: torch.Tensor) -> None:
-                if leaf.grad is not None:
-                    self._gradients.append((flat, leaf.grad))
-                    leaf.grad = None
-
-            rows.requires_grad_().register_post_accumulate_grad_hook(keep)  # type: ignore[no-untyped-call]
-            rows = rows.clone()  # As with torch.nn.Embedding, the result may be changed in place.
-        return rows.view(*ids.shape, self.table.width).to(ids.device)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise InvalidError("a pinion.nn.Embedding cannot be traced: the trace would keep these rows for all ids", "trace the other modules")
+        if self.proxy.requires_grad and torch.is_grad_enabled():
+            self._gradient.module = weakref.ref(self)
+            self._gradient.watch(self.proxy)
+        rows: torch.Tensor = _Lookup.apply(self.proxy, self, ids)  # type: ignore[no-untyped-call]
+        return rows
 
     def step(self) -> None:
-        """Have the servers apply the gradients since the last step, as one."""
-        gradients, self._gradients = self._gradients, []
-        if gradients and self.optimizer is not None:
-            ids, rows = (torch.cat(parts) for parts in zip(*gradients, strict=True))
+        """Have the servers apply the gradients since the last step, as one. If any is not finite, none is applied."""
+        taken = self._gradient.take(self.proxy)
+        if taken is None or self.optimizer is None:
+            return
+        ids, rows, scaled = taken
+        if rows.isfinite().all():
             self.client.step_rows(self.table, self.optimizer, ids, rows)
+        elif not scaled:  # A scaler expects that now and then.
+            warnings.warn(f"table {self.table.key!r} skips a step, because its gradient is not finite", RuntimeWarning, stacklevel=2)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients since the last step."""
-        self._gradients.clear()
+        super().zero_grad(set_to_none)
+        self._gradient.clear()
+
+    @property
+    def param_groups(self) -> list[dict[str, list[torch.Tensor]]]:
+        """This lets a `GradScaler` take the module for an optimiser. What another optimiser has had unscaled is only checked."""
+        proxy: torch.Tensor = self.proxy
+        if proxy.grad is None or self._gradient.unscaled(proxy):
+            proxy = torch.zeros_like(proxy)
+            proxy.grad = torch.zeros_like(proxy) if self.proxy.grad is None else self.proxy.grad.clone()
+        return [{"params": [proxy]}]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Give results the type that a weight would get. The proxy stays float32, in which a scaled norm fits."""
+        like = fn(torch.empty(0, dtype=self._dtype, device=self.proxy.device))
+        self._dtype = like.dtype
+        super()._apply(lambda t: torch.zeros_like(t, device=like.device) if t.is_meta else t.to(like.device), recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        del destination[f"{prefix}proxy"]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        proxy = torch.zeros_like(self.proxy, device="cpu") if self.proxy.is_meta else self.proxy
+        super()._load_from_state_dict({**state_dict, f"{prefix}proxy": proxy}, prefix, *rest)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.table}, {self.optimizer}"

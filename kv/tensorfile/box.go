@@ -128,9 +128,13 @@ func (c *boxCopy) copyAxis(dst, src []byte, axis int) {
 		for i := range n {
 			*(*[4]byte)(dst[i*4:]) = [4]byte(src[i*from:])
 		}
-	default:
+	case c.width == 8:
 		for i := range n {
 			*(*[8]byte)(dst[i*8:]) = [8]byte(src[i*from:])
+		}
+	default:
+		for i := range n {
+			*(*[16]byte)(dst[i*16:]) = [16]byte(src[i*from:])
 		}
 	}
 }

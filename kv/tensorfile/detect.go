@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"strings"
+
+	"github.com/pinion-ps/pinion/core/textfile"
 )
 
 // readLayout tells a file's format by its content, and reads its header.
@@ -19,8 +21,13 @@ func readLayout(file io.ReaderAt, size int64) (Format, *layout, error) {
 		return 0, nil, err
 	}
 	read := readSafetensors
-	if format == NPY {
+	switch format {
+	case NPY:
 		read = readNPY
+	case NPZ:
+		read = readNPZ
+	case shardIndex:
+		read = readIndex
 	}
 	l, err := read(file, head, size)
 	return format, l, err
@@ -43,11 +50,17 @@ func detect(head []byte) (Format, error) {
 	if err := foreign(head); err != nil {
 		return 0, err
 	}
-	if object {
+	decoded, _ := io.ReadAll(textfile.NewReader(bytes.NewReader(head))) // Its start is all that counts.
+	switch {
+	case strings.HasPrefix(text, "PK\x03\x04"), strings.HasPrefix(text, "PK\x05\x06"):
+		return NPZ, nil
+	case bytes.HasPrefix(bytes.TrimLeft(decoded, spaces), []byte("{")) && bytes.IndexByte(decoded, 0) < 0:
+		return shardIndex, nil
+	case object:
 		return Safetensors, nil
 	}
-	return 0, invalid("it is neither an .npy nor a .safetensors file, or its start is damaged: it begins with %q", text[:min(len(text), 16)]).
-		Fix("save tensors with numpy.save or safetensors' save_file")
+	return 0, invalid("it is not an .npy, .npz or .safetensors file, or its start is damaged: it begins with %q", text[:min(len(text), 16)]).
+		Fix("save tensors with numpy.save, numpy.savez or safetensors' save_file")
 }
 
 // foreign names the kinds of file that are often taken for a tensor file.
@@ -57,13 +70,8 @@ func foreign(head []byte) error {
 	switch member := firstZipMember(head); {
 	case starts("version https://git-lfs."):
 		return invalid("it is a Git LFS pointer, not the file that it stands for").Fix(`fetch the file with "git lfs pull"`)
-	case strings.HasSuffix(member, ".npy"):
-		return invalid("it is an .npz archive").Fix("unzip it, and use the .npy files inside")
 	case strings.HasSuffix(member, ".pkl"):
 		return invalid("it is a PyTorch checkpoint: a zip archive of pickles").Fix(fromTorch)
-	case starts("PK\x03\x04"), starts("PK\x05\x06"):
-		return invalid("it is a zip archive, such as an .npz file or a PyTorch checkpoint").
-			Fix("save its tensors as .npy or .safetensors")
 	case starts("\x80\x02"), starts("\x80\x03"), starts("\x80\x04"), starts("\x80\x05"):
 		return invalid("it is a Python pickle, such as an old PyTorch checkpoint").Fix(fromTorch)
 	case starts("\x1f\x8b\x08"):
@@ -89,8 +97,7 @@ func readFull(file io.ReaderAt, p []byte, off int64) error {
 	case n == len(p):
 		return nil
 	case errors.Is(err, io.EOF):
-		return invalid("the file has shrunk since it was opened: byte %d is gone", off+int64(n)).
-			Fix("try again when nothing is writing to it")
+		return invalid("the file has shrunk since it was opened: byte %d is gone", off+int64(n)).Fix(awaitWriter)
 	}
 	return bare(err)
 }

@@ -12,7 +12,10 @@ import (
 	"github.com/pinion-ps/pinion/core"
 )
 
-const copyAgain = "copy or save the file again"
+const (
+	copyAgain   = "copy or save the file again"
+	awaitWriter = "try again when nothing is writing to it"
+)
 
 func invalid(format string, args ...any) *core.Error {
 	return core.Errorf(core.ErrInvalid, format, args...)

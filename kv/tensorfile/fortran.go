@@ -6,9 +6,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"sync"
-
-	"github.com/pinion-ps/pinion/core"
 )
 
 // tileBytes trades memory, two tiles of it, for the length of each read and write,
@@ -30,11 +27,9 @@ type transposer struct {
 	dims  []int64 // without those of length 1
 	tile  []int64
 
-	mu          sync.Mutex
 	stored, out []byte   // a tile in each order
 	scratch     *os.File // nil while a band is one tile
 	begin, end  int64    // the bytes of the output that are ready
-	closed      bool
 }
 
 // newTransposer returns nil for an array whose two orders are the same.
@@ -74,11 +69,6 @@ func chooseTile(dims []int64, limit int64) []int64 {
 
 // read fills p with the output from off.
 func (t *transposer) read(p []byte, off int64) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed {
-		return core.Errorf(core.ErrClosed, "the file is closed")
-	}
 	for len(p) > 0 {
 		if off < t.begin || off >= t.end {
 			if err := t.loadBand(off); err != nil {
@@ -161,9 +151,6 @@ func (t *transposer) scratchError(err error) error {
 }
 
 func (t *transposer) close() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.closed, t.stored, t.out = true, nil, nil
 	if t.scratch == nil {
 		return nil
 	}

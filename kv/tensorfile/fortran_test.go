@@ -31,7 +31,7 @@ func TestAnyTilingGivesCOrder(t *testing.T) {
 	scratch := t.TempDir()
 	t.Setenv("TMPDIR", scratch)
 	rapid.Check(t, func(t *rapid.T) {
-		dt := rapid.SampledFrom([]dtype.Type{dtype.Uint8, dtype.Float16, dtype.Int32, dtype.Complex64}).Draw(t, "type")
+		dt := rapid.SampledFrom([]dtype.Type{dtype.Uint8, dtype.Float16, dtype.Int32, dtype.Complex64, dtype.Complex128}).Draw(t, "type")
 		dims := rapid.SliceOfN(rapid.Int64Range(1, 7), 0, 3).Draw(t, "middle")
 		dims = slices.Concat([]int64{rapid.Int64Range(2, 30).Draw(t, "first")}, dims, []int64{rapid.Int64Range(2, 30).Draw(t, "last")})
 		width := int64(dt.Bits() / 8)

@@ -10,7 +10,7 @@ import (
 	"unicode/utf8"
 )
 
-// A jsonScanner reads the JSON of a safetensors header. encoding/json would hide
+// A jsonScanner reads the JSON of a safetensors header or index. encoding/json would hide
 // faults there: it merges repeated keys, ignores case in field names, reads null
 // as 0, and replaces broken text in a key.
 type jsonScanner struct{ scanner }

@@ -24,7 +24,7 @@ const (
 )
 
 var npyTypes = []string{
-	dtype.Float16: "f2", dtype.Float32: "f4", dtype.Float64: "f8", dtype.Complex64: "c8", dtype.Bool: "b1",
+	dtype.Float16: "f2", dtype.Float32: "f4", dtype.Float64: "f8", dtype.Complex64: "c8", dtype.Complex128: "c16", dtype.Bool: "b1",
 	dtype.Int8: "i1", dtype.Int16: "i2", dtype.Int32: "i4", dtype.Int64: "i8",
 	dtype.Uint8: "u1", dtype.Uint16: "u2", dtype.Uint32: "u4", dtype.Uint64: "u8",
 }
@@ -178,10 +178,8 @@ func unsupportedNPY(descr, code string) error {
 		holds, remedy = "datetime or timedelta values", "convert them with astype('int64')"
 	case starts("V"), code == "f1":
 		holds, remedy = "void elements, which is how NumPy saves bfloat16 and float8", "use a .safetensors file, which keeps the type"
-	case code == "c16":
-		holds, remedy = "complex128 numbers", "convert them with astype('complex64'), or keep their precision with view('float64')"
 	case code == "c24", code == "c32":
-		holds, remedy = "complex long doubles", "convert them with astype('complex64')"
+		holds, remedy = "complex long doubles", "convert them with astype('complex128')"
 	case code == "f12", code == "f16":
 		holds, remedy = "long doubles", "convert them with astype('float64')"
 	}
@@ -191,11 +189,11 @@ func unsupportedNPY(descr, code string) error {
 // npyHeader gives all that precedes the array. Version 1 has room for any shape.
 func npyHeader(entries []Entry) ([]byte, error) {
 	if len(entries) != 1 {
-		return nil, invalid("an .npy file holds one tensor, and there are %d", len(entries)).Fix("use a .safetensors file")
+		return nil, invalid("an .npy file holds one tensor, and there are %d", len(entries)).Fix("use a .safetensors or .npz file")
 	}
 	e, order := entries[0], "<"
 	if int(e.DType) >= len(npyTypes) || npyTypes[e.DType] == "" {
-		return nil, invalid("tensor %s is %v, which .npy has no type for", quote(e.Key), e.DType).Fix("use a .safetensors file")
+		return nil, invalid("tensor %s is %v, which NumPy has no type for", quote(e.Key), e.DType).Fix("use a .safetensors file")
 	}
 	if e.DType.Bits() == 8 {
 		order = "|"

@@ -41,7 +41,7 @@ var badNPY = []badFile{
 	{"strings", npyOf("'|S4'", "(1,)", "abcd")},
 	{"datetime", npyOf("'<M8[ns]'", "(0,)", "")},
 	{"timedelta", npyOf("'<m8[s]'", "(0,)", "")},
-	{"complex128", npyOf("'<c16'", "(0,)", "")},
+	{"complex long doubles", npyOf("'<c32'", "(0,)", "")},
 	{"long doubles", npyOf("'<f16'", "(0,)", "")},
 	{"bfloat16", npyOf("'<V2'", "(0,)", "")},
 	{"an unknown element type", npyOf("''", "(0,)", "")},

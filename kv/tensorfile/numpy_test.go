@@ -46,16 +46,26 @@ func TestReadsWhatNumPyWrites(t *testing.T) {
 	dir := t.TempDir()
 	lines := strings.Split(strings.TrimSuffix(numpy(t, dir, `
 import itertools
-codes, shapes = '? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8'.split(), [(), (0, 3), (5,), (3, 4), (2, 3, 1, 4)]
+arrays = {}
+codes, shapes = '? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16'.split(), [(), (0, 3), (5,), (3, 4), (2, 3, 1, 4)]
 for i, (code, end, order, shape) in enumerate(itertools.product(codes, '<>', 'CF', shapes)):
-    a = np.array(np.random.default_rng(i).uniform(0, 100, shape), end + code, order=order)
+    a = arrays[f'é/{i}'] = np.array(np.random.default_rng(i).uniform(0, 100, shape), end + code, order=order)
     with open(f'{i}.npy', 'wb') as f:
         np.lib.format.write_array(f, a, version=(i % 3 + 1, 0))
-    print(f'{a.dtype.name}{list(shape)}', a.astype('<' + code).tobytes().hex())`), "\n"), "\n")
-	require.Len(t, lines, 13*2*2*5)
+    print(f'{a.dtype.name}{list(shape)}', a.astype('<' + code).tobytes().hex())
+np.savez('stored', **arrays)
+np.savez_compressed('deflated', **arrays)`), "\n"), "\n")
+	require.Len(t, lines, 14*2*2*5)
 	for i, want := range lines {
 		r := open(t, filepath.Join(dir, fmt.Sprint(i, ".npy")))
 		assert.Equal(t, want, describe(r.Entries()[0], readEntry(t, r, 0)), "file %d", i)
+	}
+	for _, name := range []string{"stored.npz", "deflated.npz"} {
+		r := open(t, filepath.Join(dir, name))
+		require.Len(t, r.Entries(), len(lines))
+		for i, e := range r.Entries() {
+			assert.Equal(t, fmt.Sprint("é/", i, " ", lines[i]), e.Key+" "+describe(e, readEntry(t, r, i)), name)
+		}
 	}
 }
 
@@ -80,14 +90,35 @@ for i in range(len(os.listdir())):
     print(f'{a.dtype.name}{list(a.shape)}', a.tobytes().hex())`))
 }
 
+func TestNumPyReadsTheArchivesThatAreWritten(t *testing.T) {
+	dir, want := t.TempDir(), ""
+	entries := []Entry{
+		{"layer/β 1", dtype.Complex128, []int64{2, 3}, 96}, {"", dtype.Float16, nil, 2}, {"/../a/", dtype.Bool, []int64{0, 4}, 0},
+		{"x.npy", dtype.Int64, []int64{3}, 24}, {`c:\d`, dtype.Uint8, []int64{5000}, 5000}, {metadataKey, dtype.Float32, []int64{1}, 4},
+	}
+	for i, e := range entries {
+		want += fmt.Sprintf("%x %s\n", e.Key, describe(e, noise(byte(i), e.Size)))
+	}
+	write(t, filepath.Join(dir, "0.npz"), NPZ, entries, nil)
+	write(t, filepath.Join(dir, "8.npz"), CompressedNPZ, entries, nil)
+	write(t, filepath.Join(dir, "empty.npz"), NPZ, nil, nil)
+	assert.Equal(t, want+want, numpy(t, dir, `
+assert np.load('empty.npz').files == []
+for method in 0, 8:
+    archive = np.load(f'{method}.npz')
+    assert {f.compress_type for f in archive.zip.infolist()} == {method}
+    for key, a in archive.items():
+        print(key.encode().hex(), f'{a.dtype.name}{list(a.shape)}', a.tobytes().hex())`))
+}
+
 func TestNumPyFilesThatAreNotTensors(t *testing.T) {
 	dir := t.TempDir()
 	numpy(t, dir, `
-for name, dtype in dict(object=object, structured='f4,i4', strings='U3', datetime='M8[D]', complex128=complex, void='V2').items():
+for name, dtype in dict(object=object, structured='f4,i4', strings='U3', datetime='M8[D]', void='V2').items():
     np.save(name, np.zeros(2, dtype))
-np.savez_compressed('archive', np.zeros(2))
+    np.savez_compressed(name, np.zeros(2), np.zeros(2, dtype))
 np.zeros(2).dump('pickle.npy')`)
-	require.Len(t, names(t, dir), 8)
+	require.Len(t, names(t, dir), 11)
 	for _, name := range names(t, dir) {
 		path := filepath.Join(dir, name)
 		_, err := Open(path)

@@ -116,7 +116,7 @@ func folder(path string) string {
 // openUnnamed reports false if the file system has no unnamed files, or if there
 // is no /proc through which to name one later.
 func (o *output) openUnnamed(mode fs.FileMode) bool {
-	file, err := os.OpenFile(folder(o.target), os.O_WRONLY|unix.O_TMPFILE, mode)
+	file, err := os.OpenFile(folder(o.target), os.O_RDWR|unix.O_TMPFILE, mode)
 	if err != nil {
 		return false
 	}
@@ -130,7 +130,7 @@ func (o *output) openUnnamed(mode fs.FileMode) bool {
 
 func (o *output) openNamed(mode fs.FileMode) error {
 	temp := o.tempName()
-	file, err := os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	file, err := os.OpenFile(temp, os.O_RDWR|os.O_CREATE|os.O_EXCL, mode)
 	if err == nil {
 		o.file, o.temp = file, temp
 	}

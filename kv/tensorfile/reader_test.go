@@ -20,15 +20,15 @@ import (
 )
 
 func TestFormatOf(t *testing.T) {
-	for path, want := range map[string]Format{"a.npy": NPY, "a.b/C.NPY": NPY, "a.npy.SafeTensors": Safetensors} {
+	for path, want := range map[string]Format{"a.npy": NPY, "a.b/C.NPY": NPY, "a.npy.SafeTensors": Safetensors, "a.npz": NPZ} {
 		got, err := FormatOf(path)
 		require.NoError(t, err)
 		assert.Equal(t, want, got)
 		assert.True(t, strings.HasSuffix(strings.ToLower(path), "."+got.String()))
 	}
-	for _, path := range []string{"", "npy", "a.npz", "a.npy/b"} {
+	for _, path := range []string{"", "npy", "a.zip", "a.npy/b"} {
 		_, err := FormatOf(path)
-		assert.ErrorContains(t, err, "end it with .npy or .safetensors")
+		assert.ErrorContains(t, err, "end it with .npy, .npz or .safetensors")
 	}
 }
 
@@ -46,14 +46,13 @@ func TestForeignFilesAreNamed(t *testing.T) {
 	assertRefused(t, []badFile{
 		{"the file is empty", nil},
 		{"git lfs pull", []byte("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")},
-		{"an .npz archive", archive("weights.npy")},
 		{"a PyTorch checkpoint: a zip", archive("model/data.pkl")},
-		{"a zip archive, such as", archive("notes.txt")},
-		{"a zip archive, such as", archive()},
+		{`no .npz file: its member "notes.txt" is not an array`, archive("notes.txt")},
+		{"it is JSON, but no index", []byte(`{"model_type": "llama"}`)},
 		{"a Python pickle", []byte("\x80\x04K\x01.")},
 		{"gunzip", []byte("\x1f\x8b\x08\x00")},
 		{`it begins with "1,2,3\n"`, []byte("1,2,3\n")},
-		{"neither an .npy nor a .safetensors", make([]byte, 1000)},
+		{"not an .npy, .npz or .safetensors", make([]byte, 1000)},
 	})
 }
 
@@ -126,7 +125,7 @@ func TestReadAtChecksItsArguments(t *testing.T) {
 	assert.Equal(t, "cd", string(p))
 	assert.Zero(t, testing.AllocsPerRun(10, func() { _ = r.ReadAt(0, p, 0) }))
 
-	require.NoError(t, os.Truncate(path, r.offsets[0]+1))
+	require.NoError(t, os.Truncate(path, r.source.offsets[0]+1))
 	assert.ErrorContains(t, r.ReadAt(0, p, 0), "has shrunk")
 	require.NoError(t, r.Close())
 	assert.ErrorIs(t, r.ReadAt(0, p, 0), core.ErrClosed)

@@ -182,7 +182,7 @@ func (l *layout) fill(tensors []placed, start, size int64) error {
 // safetensorsHeader gives all that precedes the tensors, and the offset of each
 // entry from there.
 func safetensorsHeader(entries []Entry, metadata map[string]string) (header []byte, offsets []int64, err error) {
-	if err := checkText(entries, metadata); err != nil {
+	if err := checkHeader(entries, metadata); err != nil {
 		return nil, nil, err
 	}
 	// The members are joined here because a map would lose their order, which is all that orders empty tensors.
@@ -237,19 +237,19 @@ func alignedOrder(entries []Entry) []int {
 	return order
 }
 
-// checkText refuses keys and metadata that a header cannot hold.
-func checkText(entries []Entry, metadata map[string]string) error {
-	seen := make(map[string]bool, len(entries))
+// checkHeader refuses types, keys and metadata that a header cannot hold.
+func checkHeader(entries []Entry, metadata map[string]string) error {
+	keys, err := keySet(entries)
+	if err != nil {
+		return err
+	}
+	if keys[metadataKey] {
+		return invalid("safetensors keeps the key %q for metadata", metadataKey).Fix("give the tensor another key, or write an .npz file")
+	}
 	for _, e := range entries {
-		switch {
-		case e.Key == metadataKey:
-			return invalid("safetensors keeps the key %q for metadata", e.Key).Fix("give the tensor another key, or write it to an .npy file")
-		case !utf8.ValidString(e.Key):
-			return invalid("the key %s is not UTF-8", quote(e.Key)).Fix("give the tensor another key, or write it to an .npy file")
-		case seen[e.Key]:
-			return invalid("two tensors have the key %s", quote(e.Key)).Fix("give each its own key")
+		if int(e.DType) >= len(safetensorsTypes) {
+			return invalid("tensor %s is %v, which safetensors has no type for", quote(e.Key), e.DType).Fix("use an .npz file")
 		}
-		seen[e.Key] = true
 	}
 	for key, value := range metadata {
 		if !utf8.ValidString(key) || !utf8.ValidString(value) {

@@ -88,10 +88,15 @@ func TestHeaderLengthsThatSpellAnotherFormat(t *testing.T) {
 	}
 }
 
-func TestEveryTypeHasASafetensorsName(t *testing.T) {
+func TestEveryTypeHasAFormat(t *testing.T) {
 	for dt := dtype.Float32; dt.Valid(); dt++ {
-		require.Greater(t, len(safetensorsTypes), int(dt))
-		assert.NotEmpty(t, safetensorsTypes[dt], dt)
+		format, e := Safetensors, Entry{"a", dt, []int64{4}, int64(dt.Bits() / 2)}
+		if dt == dtype.Complex128 {
+			format = NPZ
+		}
+		path := filepath.Join(t.TempDir(), "out")
+		write(t, path, format, []Entry{e}, nil)
+		assert.Equal(t, []Entry{e}, open(t, path).Entries())
 	}
 }
 
@@ -124,7 +129,7 @@ func TestSafetensorsRoundTrip(t *testing.T) {
 		data := map[string][]byte{}
 		for i, e := range r.Entries() {
 			data[e.Key] = readEntry(t, r, i)
-			require.Zero(t, r.offsets[i]%int64(max(e.DType.Bits()/8, 1)), "%q is aligned", e.Key)
+			require.Zero(t, r.source.offsets[i]%int64(max(e.DType.Bits()/8, 1)), "%q is aligned", e.Key)
 		}
 		for i, e := range entries {
 			require.Equal(t, noise(byte(i), e.Size), data[e.Key])

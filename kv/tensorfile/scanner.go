@@ -2,17 +2,19 @@ package tensorfile
 
 import (
 	"bytes"
+	"cmp"
 	"strconv"
 	"strings"
 )
 
 const spaces = " \t\r\n"
 
-// A scanner reads what the two kinds of header have in common: punctuation and
+// A scanner reads what headers and indexes have in common: punctuation and
 // integers. The first error sticks, and nothing matches after it, so a parser
 // need only check at its end.
 type scanner struct {
 	text []byte
+	what string // the text is, if not a header
 	at   int
 	err  error
 }
@@ -32,7 +34,7 @@ func (s *scanner) want(what string) {
 	if rest := s.text[s.at:]; len(rest) > 0 {
 		found = strconv.Quote(string(rest[:min(len(rest), 20)]))
 	}
-	s.err = invalid("the header is malformed at its byte %d: expected %s, found %s", s.at, what, found).Fix(copyAgain)
+	s.err = invalid("the %s is malformed at its byte %d: expected %s, found %s", cmp.Or(s.what, "header"), s.at, what, found).Fix(copyAgain)
 }
 
 // rest skips spaces and gives the text that is left, or nothing after an error.

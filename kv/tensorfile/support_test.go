@@ -55,8 +55,8 @@ func save(t *testing.T, content []byte) string {
 	return path
 }
 
-func open(t *testing.T, path string) *Reader {
-	r, err := Open(path)
+func open(t *testing.T, paths ...string) *Reader {
+	r, err := Open(paths...)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, r.Close()) })
 	return r

@@ -1,5 +1,6 @@
-// Package tensorfile reads and writes .npy and .safetensors files a piece at a
-// time, so that a file, and a tensor in it, may be larger than memory.
+// Package tensorfile reads and writes .npy, .npz and .safetensors files a piece at a
+// time, so that a file, and a tensor in it, may be larger than memory. It reads the
+// shards of a model as one file.
 //
 // A tensor's bytes are always little-endian and in C order, whatever the file
 // holds. Output is written whole or not at all.
@@ -33,8 +34,12 @@ type Format int
 
 // The formats.
 const (
-	NPY         Format = iota + 1 // NumPy's: one tensor, with no key of its own
-	Safetensors                   // any number of tensors, and metadata
+	NPY           Format = iota + 1 // NumPy's: one tensor, with no key of its own
+	Safetensors                     // any number of tensors, and metadata
+	NPZ                             // NumPy's: any number of tensors
+	CompressedNPZ                   // for writing; a Reader calls it NPZ
+
+	shardIndex // no tensors, but the names of the files that have them
 )
 
 // String gives the format's extension, without the dot.
@@ -44,6 +49,8 @@ func (f Format) String() string {
 		return "npy"
 	case Safetensors:
 		return "safetensors"
+	case NPZ, CompressedNPZ:
+		return "npz"
 	}
 	return fmt.Sprintf("format(%d)", int(f))
 }
@@ -53,10 +60,12 @@ func FormatOf(path string) (Format, error) {
 	switch strings.ToLower(filepath.Ext(path)) {
 	case ".npy":
 		return NPY, nil
+	case ".npz":
+		return NPZ, nil
 	case ".safetensors":
 		return Safetensors, nil
 	}
-	return 0, invalid("the name %q does not tell the file's format", path).Fix("end it with .npy or .safetensors")
+	return 0, invalid("the name %q does not tell the file's format", path).Fix("end it with .npy, .npz or .safetensors")
 }
 
 // A layout is what a header says: which tensors a file holds, and where.
@@ -67,6 +76,9 @@ type layout struct {
 
 	// Only an .npy file can set these.
 	bigEndian, fortran bool
+
+	members []member          // of an .npz file, in place of offsets
+	shards  map[string]string // of an index: the file of each key
 }
 
 // checkRange reports whether n bytes from off lie within an entry.

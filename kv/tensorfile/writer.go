@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"unicode/utf8"
 
 	"github.com/pinion-ps/pinion/core"
 )
@@ -13,7 +14,8 @@ import (
 // concurrent use.
 type Writer struct {
 	layout
-	path string
+	path   string
+	format Format
 
 	// life is shared by writes, so that Commit and Abort wait for them.
 	life   sync.RWMutex
@@ -21,36 +23,44 @@ type Writer struct {
 
 	mu      sync.Mutex
 	written []coverage // for each entry
+	packer  *packer    // for an .npz file
 	failed  error      // the first write that failed
 }
 
 // Create starts a file that will hold the given entries. An entry's Size may be
 // left 0. The caller must end the Writer with Commit or Abort.
 //
-// An .npy file keeps neither its entry's key nor the metadata. A safetensors file
-// keeps the order of the entries, unless their alignment needs another.
+// An .npy file keeps neither its entry's key nor the metadata, and an .npz file no metadata.
+// A safetensors file keeps the order of the entries, unless their alignment needs another.
+// A compressed file is made on Commit, and until then its disk holds the tensors as they are.
 //
 // A symbolic link is followed, and a file that is replaced keeps its permissions.
-// Output to the null device is discarded. Any other device, or a pipe, is refused.
+// Output to the null device is discarded, whatever the format. Any other device, or a pipe, is refused.
 func Create(path string, format Format, entries []Entry, metadata map[string]string) (*Writer, error) {
-	w := &Writer{path: path, written: make([]coverage, len(entries))}
-	if err := w.start(format, entries, metadata); err != nil {
+	w := &Writer{path: path, format: format, written: make([]coverage, len(entries))}
+	if err := w.start(entries, metadata); err != nil {
 		return nil, named("write", path, err)
 	}
 	return w, nil
 }
 
-func (w *Writer) start(format Format, entries []Entry, metadata map[string]string) error {
+func (w *Writer) start(entries []Entry, metadata map[string]string) error {
 	total, err := w.setEntries(entries)
 	if err != nil {
 		return err
 	}
 	var header []byte
-	switch format {
-	case NPY:
+	switch format := w.format; {
+	case isNullDevice(w.path):
+		w.offsets = make([]int64, len(entries))
+	case format == NPZ, format == CompressedNPZ:
+		if w.packer, total, err = newPacker(w.entries); err == nil {
+			w.offsets = slices.Clone(w.packer.offsets)
+		}
+	case format == NPY:
 		w.offsets = []int64{0}
 		header, err = npyHeader(w.entries)
-	case Safetensors:
+	case format == Safetensors:
 		header, w.offsets, err = safetensorsHeader(w.entries, metadata)
 	default:
 		err = invalid("%v is not a format", format)
@@ -90,6 +100,21 @@ func (w *Writer) setEntries(entries []Entry) (total int64, _ error) {
 	return total, nil
 }
 
+// keySet refuses keys that are repeated, or are not text.
+func keySet(entries []Entry) (map[string]bool, error) {
+	keys := make(map[string]bool, len(entries))
+	for _, e := range entries {
+		switch {
+		case !utf8.ValidString(e.Key):
+			return nil, invalid("the key %s is not UTF-8", quote(e.Key)).Fix("give the tensor another key, or write it to an .npy file")
+		case keys[e.Key]:
+			return nil, invalid("two tensors have the key %s", quote(e.Key)).Fix("give each its own key")
+		}
+		keys[e.Key] = true
+	}
+	return keys, nil
+}
+
 // WriteAt writes p at byte off of a tensor, which is named by its index in the
 // entries given to Create. Pieces may come in any order. It does not keep p.
 func (w *Writer) WriteAt(entry int, p []byte, off int64) error {
@@ -110,6 +135,9 @@ func (w *Writer) WriteAt(entry int, p []byte, off int64) error {
 		w.written[entry].add(off, off+int64(len(p)))
 	} else if w.failed == nil {
 		w.failed = err
+	}
+	if w.packer != nil {
+		w.packer.wrote(entry, p, off)
 	}
 	return named("write", w.path, err)
 }
@@ -134,7 +162,27 @@ func (w *Writer) Commit() error {
 			return named("write", w.path, invalid("tensor %s is incomplete: byte %d of its %d was never written", quote(e.Key), gap, e.Size))
 		}
 	}
-	return named("write", w.path, outputError(out.publish()))
+	return named("write", w.path, outputError(w.publish(out)))
+}
+
+// publish completes a file that has all its tensors, and puts it at its path.
+func (w *Writer) publish(out *output) (err error) {
+	switch {
+	case w.packer == nil:
+	case w.format == NPZ:
+		err = w.packer.finish(out.file)
+	default:
+		plain := out.file
+		if out, err = createOutput(out.target, 0); err != nil {
+			return err
+		}
+		defer out.discard()
+		err = w.packer.compress(out.file, plain)
+	}
+	if err != nil {
+		return err
+	}
+	return out.publish()
 }
 
 // Abort drops what was written. After Commit or Abort it does nothing.

@@ -44,10 +44,15 @@ func TestCreateRefusesBadEntries(t *testing.T) {
 		entries  []Entry
 		metadata map[string]string
 	}{
-		{"bfloat16, which .npy has no type for\nuse a .safetensors", NPY, []Entry{scalar("a", dtype.BFloat16)}, nil},
+		{"bfloat16, which NumPy has no type for\nuse a .safetensors", NPY, []Entry{scalar("a", dtype.BFloat16)}, nil},
 		{"use a .safetensors", NPY, []Entry{scalar("a", dtype.Float8E5M2)}, nil},
 		{"there are 0\nuse a .safetensors", NPY, nil, nil},
 		{"there are 2\nuse a .safetensors", NPY, []Entry{scalar("a", dtype.Bool), scalar("b", dtype.Bool)}, nil},
+		{"bfloat16, which NumPy has no type for\nuse a .safetensors", NPZ, []Entry{scalar("a", dtype.BFloat16)}, nil},
+		{"complex128, which safetensors has no type for\nuse an .npz", Safetensors, []Entry{scalar("a", dtype.Complex128)}, nil},
+		{"has a zero byte", NPZ, []Entry{scalar("a\x00b", dtype.Bool)}, nil},
+		{`would take the key "a.npy" for "a"`, NPZ, []Entry{scalar("a.npy", dtype.Bool), scalar("a", dtype.Bool)}, nil},
+		{"two tensors have the key", CompressedNPZ, []Entry{scalar("a", dtype.Bool), scalar("a", dtype.Bool)}, nil},
 		{"for metadata", Safetensors, []Entry{scalar("__metadata__", dtype.Bool)}, nil},
 		{`two tensors have the key "\t"`, Safetensors, []Entry{scalar("\t", dtype.Bool), scalar("\t", dtype.Bool)}, nil},
 		{`"\xff" is not UTF-8`, Safetensors, []Entry{scalar("\xff", dtype.Bool)}, nil},

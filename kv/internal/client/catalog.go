@@ -161,10 +161,17 @@ func (c *Client) readTensors(ctx context.Context, header wire.Request, take func
 }
 
 // List returns every stored tensor, sorted by key.
-func (c *Client) List(ctx context.Context, scope Scope) (infos []tensor.Info, _ error) {
+func (c *Client) List(ctx context.Context, scope Scope) ([]tensor.Info, error) {
+	return c.list(ctx, scope, false)
+}
+
+// list gives either the tensors that hold metadata, or the others.
+func (c *Client) list(ctx context.Context, scope Scope, metadata bool) (infos []tensor.Info, _ error) {
 	err := c.readTensors(ctx, scope.reads(), func(entries []wire.Entry) {
 		for _, e := range entries {
-			infos = append(infos, tensor.Info{Key: e.Key, DType: e.DType, Shape: e.Shape})
+			if wire.IsMetadata(e.Key) == metadata {
+				infos = append(infos, tensor.Info{Key: e.Key, DType: e.DType, Shape: e.Shape})
+			}
 		}
 	})
 	if err != nil {

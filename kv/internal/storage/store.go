@@ -324,6 +324,9 @@ func (s *Store) Describe(r *wire.ServerReport, most int) {
 		r.LogBytes = s.log.bytes
 	}
 	for _, e := range s.entries {
+		if wire.IsMetadata(e.Key) {
+			continue
+		}
 		size, home := e.size, wire.Home(e.Key, s.servers) == s.rank
 		for i := range e.parts {
 			r.Bytes += int64(len(e.parts[i].data.bytes()))

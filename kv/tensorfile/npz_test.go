@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bytes"
 	"compress/flate"
+	"context"
 	"encoding/binary"
 	"fmt"
 	"hash/crc32"
@@ -223,6 +224,19 @@ func TestAnArchiveTakesPiecesInAnyOrder(t *testing.T) {
 		require.NoError(t, r.Close())
 	})
 	assert.Len(t, names(t, filepath.Dir(path)), 1)
+}
+
+func TestACancelledCommitLeavesNothing(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	for _, format := range []Format{NPY, CompressedNPZ} {
+		dir := t.TempDir()
+		w, err := Create(filepath.Join(dir, "out"), format, bytesEntry(1), nil)
+		require.NoError(t, err)
+		require.NoError(t, w.WriteAt(0, []byte{1}, 0))
+		assert.ErrorIs(t, w.CommitContext(ctx), context.Canceled)
+		assert.Empty(t, names(t, dir))
+	}
 }
 
 func TestAnArchiveBeyondFourGiB(t *testing.T) {

@@ -3,7 +3,9 @@ package tensorfile
 import (
 	"archive/zip"
 	"bufio"
+	"cmp"
 	"compress/flate"
+	"context"
 	"hash/crc32"
 	"io"
 	"math"
@@ -113,7 +115,7 @@ func (w *gapWriter) Write(p []byte) (_ int, err error) {
 }
 
 // compress writes an archive of the tensors that a file has.
-func (p *packer) compress(to io.Writer, file io.ReaderAt) error {
+func (p *packer) compress(ctx context.Context, to io.Writer, file io.ReaderAt) error {
 	archive, buffer := zip.NewWriter(bufio.NewWriterSize(to, 1<<20)), make([]byte, 1<<20)
 	// The bits of tensors are too near to noise for a longer search to gain much.
 	deflater, _ := flate.NewWriter(nil, flate.BestSpeed) // The level is valid.
@@ -126,8 +128,11 @@ func (p *packer) compress(to io.Writer, file io.ReaderAt) error {
 		if err == nil {
 			_, err = w.Write(p.headers[i])
 		}
-		if err == nil {
-			_, err = io.CopyBuffer(w, io.NewSectionReader(file, p.offsets[i], e.Size), buffer)
+		for at := int64(0); at < e.Size && err == nil; at += int64(len(buffer)) {
+			piece := buffer[:min(int64(len(buffer)), e.Size-at)]
+			if err = cmp.Or(context.Cause(ctx), readFull(file, piece, p.offsets[i]+at)); err == nil {
+				_, err = w.Write(piece)
+			}
 		}
 		if err != nil {
 			return err

@@ -2,10 +2,10 @@ package tensorfile
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"os"
-	"strings"
 	"sync"
 
 	"github.com/pinion-ps/pinion/core"
@@ -51,7 +51,10 @@ func Open(paths ...string) (*Reader, error) {
 	if len(paths) == 0 {
 		return nil, invalid("there is no file to read").Fix("name at least one")
 	}
-	r := &Reader{name: strings.Join(paths, ", ")}
+	r := &Reader{name: paths[0]}
+	if len(paths) > 1 {
+		r.name += fmt.Sprintf(" and %d more", len(paths)-1)
+	}
 	sources, err := r.find(paths)
 	if err == nil {
 		err = r.join(sources)
@@ -96,6 +99,9 @@ func inTwoFiles(key string, a, b *source) error {
 	}
 	return err.Fix("take only the files of one model, or take them one at a time")
 }
+
+// Name is the path that Open was given, or the first and how many more, for messages.
+func (r *Reader) Name() string { return r.name }
 
 // Format is the format that the files' content showed, or 0 if they differ.
 func (r *Reader) Format() Format { return r.format }

@@ -1,6 +1,8 @@
 package tensorfile
 
 import (
+	"cmp"
+	"context"
 	"math"
 	"slices"
 	"sync"
@@ -144,7 +146,10 @@ func (w *Writer) WriteAt(entry int, p []byte, off int64) error {
 
 // Commit puts the file on disk and at its path. It refuses if a write failed, or if
 // a byte was never written. It ends the Writer, whatever the result.
-func (w *Writer) Commit() error {
+func (w *Writer) Commit() error { return w.CommitContext(context.Background()) }
+
+// CommitContext is Commit that drops the file if ctx ends before it is complete. Compressing one takes long.
+func (w *Writer) CommitContext(ctx context.Context) error {
 	w.life.Lock()
 	defer w.life.Unlock()
 	if w.output == nil {
@@ -162,11 +167,11 @@ func (w *Writer) Commit() error {
 			return named("write", w.path, invalid("tensor %s is incomplete: byte %d of its %d was never written", quote(e.Key), gap, e.Size))
 		}
 	}
-	return named("write", w.path, outputError(w.publish(out)))
+	return named("write", w.path, outputError(w.publish(ctx, out)))
 }
 
 // publish completes a file that has all its tensors, and puts it at its path.
-func (w *Writer) publish(out *output) (err error) {
+func (w *Writer) publish(ctx context.Context, out *output) (err error) {
 	switch {
 	case w.packer == nil:
 	case w.format == NPZ:
@@ -177,9 +182,9 @@ func (w *Writer) publish(out *output) (err error) {
 			return err
 		}
 		defer out.discard()
-		err = w.packer.compress(out.file, plain)
+		err = w.packer.compress(ctx, out.file, plain)
 	}
-	if err != nil {
+	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
 		return err
 	}
 	return out.publish()

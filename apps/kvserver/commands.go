@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	outputHelp = "the .npy or .safetensors `FILE` to write, whole or not at all"
-	inputKey   = "the key's `NAME` for an .npy file (default \"tensor\"), or the one tensor to take from a .safetensors file"
+	inputHelp = "\nA FILE is .npy, .npz or .safetensors, or the index or the folder of a sharded model."
+	inputKey  = "the key's `NAME` for an .npy file (default \"tensor\"), or the one tensor to take from other files"
 )
 
 func (p program) pushPull() *cobra.Command {
@@ -20,26 +20,26 @@ func (p program) pushPull() *cobra.Command {
 		rank   = settings.Number{Most: kv.MaxWorkers - 1}
 		key    keyName
 		mean   bool
-		output string
+		output client.Output
 	)
 	cmd := &cobra.Command{
-		Use: "pushpull --scheduler ADDR [--rank R] [--mean] FILE -o FILE", Args: files(1),
+		Use: "pushpull --scheduler ADDR [--rank R] [--mean] FILE... -o FILE", Args: files(1),
 		Short: "Be one worker in one round: give a file, and get every worker's sum",
-		Long: "Gives the tensors of FILE to a round, and writes their sums over all workers. Nothing is stored.\n" +
-			"Every worker must give the same keys, types and shapes, in any order.",
+		Long: "Gives the tensors of the files to a round, and writes their sums over all workers. Nothing is stored.\n" +
+			"Every worker must give the same keys, types and shapes, in any order." + inputHelp,
 		RunE: p.Action(func(ctx context.Context, args []string) error {
 			reduction := kv.Sum
 			if mean {
 				reduction = kv.Mean
 			}
 			p.Config.Rank = rank.Value
-			return p.out().Print(client.PushPull(ctx, p.Config, reduction, args[0], key.value, output))
+			return p.out().Print(client.PushPull(ctx, p.Config, reduction, args, key.value, output))
 		}, "scheduler", "output"),
 	}
 	cmd.Flags().Var(&rank, "rank", "this worker's rank `R`, from 0, which is its place in the sum (default: the scheduler chooses)")
 	cmd.Flags().Var(&key, "key", inputKey)
 	cmd.Flags().BoolVar(&mean, "mean", false, "get the mean, not the sum")
-	cmd.Flags().StringVarP(&output, "output", "o", "", outputHelp)
+	addOutput(cmd, &output)
 	return cmd
 }
 
@@ -47,16 +47,16 @@ func (p program) push() *cobra.Command {
 	var key keyName
 	var set bool
 	cmd := &cobra.Command{
-		Use: "push --scheduler ADDR [--key NAME] [--set] FILE", Args: files(1),
+		Use: "push --scheduler ADDR [--key NAME] [--set] FILE...", Args: files(1),
 		Short: "Add a file's tensors to what is stored",
-		Long: "Adds the tensors of FILE to the stored ones. A new key takes the pushed value.\n" +
-			"If any tensor differs from its stored key in type or shape, nothing is pushed.",
+		Long: "Adds the tensors of the files to the stored ones, as one commit. A new key takes the pushed value.\n" +
+			"If any tensor differs from its stored key in type or shape, nothing is pushed." + inputHelp,
 		RunE: p.Action(func(ctx context.Context, args []string) error {
 			mode := kv.Add
 			if set {
 				mode = kv.Set
 			}
-			return p.out().Print(client.Push(ctx, p.Config, mode, args[0], key.value))
+			return p.out().Print(client.Push(ctx, p.Config, mode, args, key.value))
 		}, "scheduler"),
 	}
 	cmd.Flags().Var(&key, "key", inputKey)
@@ -66,7 +66,7 @@ func (p program) push() *cobra.Command {
 
 func (p program) pull() *cobra.Command {
 	var key keyName
-	var output string
+	var output client.Output
 	cmd := &cobra.Command{
 		Use: "pull --scheduler ADDR [--key NAME] -o FILE", Args: files(0),
 		Short: "Write stored tensors to a file",
@@ -75,7 +75,7 @@ func (p program) pull() *cobra.Command {
 		}, "scheduler", "output"),
 	}
 	cmd.Flags().Var(&key, "key", "the `NAME` of the one key to pull (default: every key)")
-	cmd.Flags().StringVarP(&output, "output", "o", "", outputHelp)
+	addOutput(cmd, &output)
 	return cmd
 }
 

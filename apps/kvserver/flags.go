@@ -10,22 +10,28 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/client"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/settings"
 	"github.com/pinion-ps/pinion/mempool"
 )
 
-// files checks that a command was given no arguments but n files, where n is 0 or 1.
-func files(n int) cobra.PositionalArgs {
+// files checks that a command was given at least one file if least is 1, and no argument if it is 0.
+func files(least int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		switch {
-		case len(args) < n:
+		case len(args) < least:
 			return fmt.Errorf("%s needs a FILE", cmd.Name())
-		case len(args) > n:
-			return fmt.Errorf("unexpected argument %q: the usage is %s %s", args[n], cmd.Root().Name(), cmd.Use)
+		case least == 0 && len(args) > 0:
+			return fmt.Errorf("unexpected argument %q: the usage is %s %s", args[0], cmd.Root().Name(), cmd.Use)
 		}
 		return nil
 	}
+}
+
+func addOutput(cmd *cobra.Command, out *client.Output) {
+	cmd.Flags().StringVarP(&out.Path, "output", "o", "", "the .npy, .npz or .safetensors `FILE` to write, whole or not at all")
+	cmd.Flags().BoolVar(&out.Compress, "compress", false, "compress an .npz file, as numpy.savez_compressed does")
 }
 
 // A keyName is the value of --key. It is nil without the flag, because a key may be empty.

@@ -179,7 +179,7 @@ func Parse(given []string, providers Providers, extra func(*pflag.FlagSet)) (kv.
 // programKeys are those that a job's file may have for kvserver's own flags.
 func programKeys() *pflag.FlagSet {
 	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
-	for _, name := range []string{"per-numa-node", "key", "mean", "set", "output", "listen", "rank", "workers", "servers", "min-workers", "data", "durability", "checkpoint-interval", "keep-checkpoints"} {
+	for _, name := range []string{"per-numa-node", "key", "mean", "set", "output", "compress", "listen", "rank", "workers", "servers", "min-workers", "data", "durability", "checkpoint-interval", "keep-checkpoints"} {
 		flags.String(name, "", "")
 	}
 	return flags

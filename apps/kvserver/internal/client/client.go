@@ -9,6 +9,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
@@ -20,18 +22,18 @@ import (
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
 
-// PushPull takes part in one round with the tensors of a file, and writes the results.
-func PushPull(ctx context.Context, cfg kv.Config, r kv.Reduction, path string, key *string, outPath string) (*Report, error) {
-	format, err := outputFormat(outPath)
+// PushPull takes part in one round with the tensors of files, and writes the results.
+func PushPull(ctx context.Context, cfg kv.Config, r kv.Reduction, paths []string, key *string, output Output) (*Report, error) {
+	format, err := output.format()
 	if err != nil {
 		return nil, err
 	}
-	in, err := openInput(path, key)
+	in, err := openInput(paths, key)
 	if err != nil {
 		return nil, err
 	}
 	defer in.close()
-	out, err := createOutput(outPath, format, in.entries, in.file.Metadata())
+	out, err := createOutput(output.Path, format, in.entries, in.file.Metadata())
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +48,7 @@ func PushPull(ctx context.Context, cfg kv.Config, r kv.Reduction, path string, k
 	report, err := round(ctx, w, r, in, out)
 	leave(w.Client)
 	if err == nil {
-		err = commit(ctx, out)
+		err = out.CommitContext(ctx)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("worker %d failed: %w", w.Rank(), err)
@@ -62,7 +64,7 @@ func round(ctx context.Context, w *kv.Worker, r kv.Reduction, in *input, out *te
 	for _, e := range in.entries {
 		if !e.DType.Summable() {
 			return nil, core.Errorf(core.ErrInvalid, "key %q is %s, which cannot be summed", e.Key, e.DType.Describe(e.Shape)).
-				Fix("convert it to float16, bfloat16, float32, float64, int32 or int64, or store it with push --set")
+				Fix("convert it to a wider type, or store it with push --set")
 		}
 	}
 	verb := "summed"
@@ -79,9 +81,9 @@ func round(ctx context.Context, w *kv.Worker, r kv.Reduction, in *input, out *te
 	return report, err
 }
 
-// Push adds the tensors of a file to the store, or sets them.
-func Push(ctx context.Context, cfg kv.Config, mode kv.PushMode, path string, key *string) (*Report, error) {
-	in, err := openInput(path, key)
+// Push adds the tensors of files to the store, or sets them, and sets their metadata.
+func Push(ctx context.Context, cfg kv.Config, mode kv.PushMode, paths []string, key *string) (*Report, error) {
+	in, err := openInput(paths, key)
 	if err != nil {
 		return nil, err
 	}
@@ -117,6 +119,9 @@ func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Repo
 	}
 	tx := c.Begin()
 	defer tx.Abort()
+	if err := tx.SetMetadata(ctx, in.file.Metadata()); err != nil {
+		return nil, err
+	}
 	return move(ctx, "pushed", stream.Stream{
 		Client: c, Entries: in.entries, Read: in.readAt,
 		Start: func(ctx context.Context, tensors ...kv.Tensor) (kv.Handle, error) {
@@ -126,10 +131,10 @@ func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Repo
 }
 
 // Pull writes stored tensors to a file, as of one commit.
-func Pull(ctx context.Context, cfg kv.Config, key *string, outPath string) (*Report, error) {
-	format, err := outputFormat(outPath)
+func Pull(ctx context.Context, cfg kv.Config, key *string, output Output) (*Report, error) {
+	format, err := output.format()
 	if err == nil {
-		err = checkWritable(outPath)
+		err = checkWritable(output.Path)
 	}
 	if err != nil {
 		return nil, err
@@ -139,21 +144,31 @@ func Pull(ctx context.Context, cfg kv.Config, key *string, outPath string) (*Rep
 		return nil, err
 	}
 	defer leave(c)
-	return retry(ctx, cfg, func() (*Report, error) { return pull(ctx, c, key, outPath, format) })
+	return retry(ctx, cfg, func() (*Report, error) { return pull(ctx, c, cfg.Logger, key, output.Path, format) })
 }
 
-func pull(ctx context.Context, c *kv.Client, key *string, outPath string, format tensorfile.Format) (*Report, error) {
+func pull(ctx context.Context, c *kv.Client, logger *slog.Logger, key *string, outPath string, format tensorfile.Format) (*Report, error) {
 	snapshot, err := c.Snapshot(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer snapshot.Release()
-	entries, err := stored(ctx, snapshot, key)
+	entries, tables, err := stored(ctx, c, snapshot, key)
 	if err != nil {
 		return nil, err
 	}
-	out, err := createOutput(outPath, format, entries, nil)
-	if err != nil {
+	var metadata map[string]string
+	if format == tensorfile.Safetensors {
+		if metadata, err = snapshot.Metadata(ctx); errors.Is(err, kv.ErrLost) {
+			logger.Warn("the file will lack metadata", "cause", err)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	out, err := createOutput(outPath, format, entries, metadata)
+	if err != nil && len(entries) == 0 && len(tables) > 0 {
+		return nil, fmt.Errorf("%w\n%s", err, leftOut(tables))
+	} else if err != nil {
 		return nil, err
 	}
 	defer out.Abort()
@@ -161,27 +176,34 @@ func pull(ctx context.Context, c *kv.Client, key *string, outPath string, format
 	if err != nil {
 		return nil, err
 	}
-	return report, commit(ctx, out)
+	report.TablesLeftOut = tables
+	snapshot.Release() // The servers need not keep it while the file is synced or compressed.
+	return report, out.CommitContext(ctx)
 }
 
-func stored(ctx context.Context, c *kv.Snapshot, key *string) (_ []tensorfile.Entry, err error) {
+// stored gives the tensors to pull, and the keys of the tables that are left out.
+func stored(ctx context.Context, c *kv.Client, snapshot *kv.Snapshot, key *string) (entries []tensorfile.Entry, tables []string, err error) {
 	infos := make([]kv.Info, 1)
 	if key == nil {
-		infos, err = c.List(ctx)
-	} else {
-		infos[0], err = c.Stat(ctx, *key)
+		if infos, err = snapshot.List(ctx); err == nil {
+			tables, err = tableKeys(ctx, c)
+		}
+	} else if infos[0], err = snapshot.Stat(ctx, *key); errors.Is(err, kv.ErrUnknownKey) {
+		if tables, _ = tableKeys(ctx, c); slices.Contains(tables, *key) { // Without them, the first error stands.
+			err = core.Errorf(kv.ErrMismatch, "key %q is a table, and pull writes only tensors", *key).Fix(pullRows)
+		}
 	}
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	entries := make([]tensorfile.Entry, len(infos))
+	entries = make([]tensorfile.Entry, len(infos))
 	for i, info := range infos {
 		entries[i] = tensorfile.Entry{Key: info.Key, DType: info.DType, Shape: info.Shape}
 		if entries[i].Size, err = info.Size(); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 	}
-	return entries, nil
+	return entries, tables, nil
 }
 
 func visit(ctx context.Context, cfg kv.Config) (*kv.Client, error) {

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"slices"
@@ -14,7 +13,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
 
-// An input is the tensors that a command takes from a file: all, or one.
+// An input is the tensors that a command takes from its files: all, or one.
 type input struct {
 	file    *tensorfile.Reader
 	first   int // the index in the file of entries[0]
@@ -22,15 +21,15 @@ type input struct {
 	infos   []kv.Info
 }
 
-func openInput(path string, key *string) (*input, error) {
-	file, err := tensorfile.Open(path)
+func openInput(paths []string, key *string) (*input, error) {
+	file, err := tensorfile.Open(paths...)
 	if err != nil {
 		return nil, err
 	}
 	in := &input{file: file, entries: file.Entries()}
 	if err = in.choose(key); err != nil {
 		in.close()
-		return nil, fmt.Errorf("read %s: %w", path, err)
+		return nil, fmt.Errorf("read %s: %w", file.Name(), err)
 	}
 	return in, nil
 }
@@ -73,25 +72,42 @@ func countKeys(n int) string {
 
 // someKeys counts the keys, and names the first few.
 func someKeys(entries []tensorfile.Entry) string {
-	const most = 5
 	if len(entries) == 0 {
 		return countKeys(0)
 	}
-	var names []string
-	for _, e := range entries[:min(len(entries), most)] {
-		names = append(names, strconv.Quote(e.Key))
+	keys := make([]string, len(entries))
+	for i, e := range entries {
+		keys[i] = e.Key
 	}
-	if len(entries) > most {
-		names = append(names, "...")
-	}
-	return fmt.Sprintf("%s (%s)", countKeys(len(entries)), strings.Join(names, ", "))
+	return fmt.Sprintf("%s (%s)", countKeys(len(keys)), firstFew(keys))
 }
 
-func outputFormat(path string) (tensorfile.Format, error) {
-	if path == os.DevNull {
+func firstFew(keys []string) string {
+	const most = 5
+	var names []string
+	for _, key := range keys[:min(len(keys), most)] {
+		names = append(names, strconv.Quote(key))
+	}
+	if len(keys) > most {
+		names = append(names, "...")
+	}
+	return strings.Join(names, ", ")
+}
+
+// An Output is the file that a command writes.
+type Output struct {
+	Path     string
+	Compress bool // if it is an .npz file
+}
+
+func (o Output) format() (tensorfile.Format, error) {
+	if o.Path == os.DevNull {
 		return tensorfile.Safetensors, nil
 	}
-	format, err := tensorfile.FormatOf(path)
+	format, err := tensorfile.FormatOf(o.Path)
+	if format == tensorfile.NPZ && o.Compress {
+		format = tensorfile.CompressedNPZ
+	}
 	return format, settings.Usage(err)
 }
 
@@ -112,13 +128,5 @@ func createOutput(path string, format tensorfile.Format, entries []tensorfile.En
 		return nil, core.Errorf(core.ErrInvalid, "write %s: an .npy file holds one tensor, and there is none", path)
 	}
 	return nil, core.Errorf(core.ErrInvalid, "write %s: an .npy file holds one tensor, and there are %s", path, someKeys(entries)).
-		Fix("choose one with --key, or write a .safetensors file")
-}
-
-// commit publishes the output, unless the command has been told to stop.
-func commit(ctx context.Context, out *tensorfile.Writer) error {
-	if err := context.Cause(ctx); err != nil {
-		return err
-	}
-	return out.Commit()
+		Fix("choose one with --key, or write a .safetensors or .npz file")
 }

@@ -18,7 +18,7 @@ type Report struct {
 	Providers  []string `json:"providers"`
 	PinnedPeak int64    `json:"pinned_peak_bytes"`
 
-	// Seconds covers reading, moving and writing, but neither joining nor syncing the output.
+	// Seconds covers reading, moving and writing, but neither joining nor compressing or syncing the output.
 	Seconds float64 `json:"seconds"`
 	GBPerS  float64 `json:"gb_per_s"`
 
@@ -26,7 +26,16 @@ type Report struct {
 	Rank    *int `json:"rank,omitempty"`
 	Workers int  `json:"workers,omitempty"`
 
+	// Only a pull of all keys has these.
+	TablesLeftOut []string `json:"tables_left_out,omitempty"`
+
 	verb string
+}
+
+const pullRows = "read a table's rows by their ids, with pull_rows in Python or PullRows in Go"
+
+func leftOut(tables []string) string {
+	return fmt.Sprintf("tables are left out: %s\n%s", firstFew(tables), pullRows)
 }
 
 func (r *Report) String() string {
@@ -35,6 +44,9 @@ func (r *Report) String() string {
 		humanize.Bytes(uint64(r.GBPerS*1e9)), size(r.PinnedPeak))
 	if r.Rank != nil {
 		return fmt.Sprintf("worker %d of %d %s", *r.Rank, r.Workers, line)
+	}
+	if len(r.TablesLeftOut) > 0 {
+		line += "\n" + leftOut(r.TablesLeftOut)
 	}
 	return line
 }

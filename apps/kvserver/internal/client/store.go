@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -80,8 +81,8 @@ func Delete(ctx context.Context, cfg kv.Config, key string) (Deletion, error) {
 	defer leave(c)
 	_, unknown := c.Stat(ctx, key)
 	if errors.Is(unknown, kv.ErrUnknownKey) {
-		var tables []kv.TableInfo
-		if tables, err = c.Tables(ctx); slices.ContainsFunc(tables, func(t kv.TableInfo) bool { return t.Key == key }) {
+		var tables []string
+		if tables, err = tableKeys(ctx, c); slices.Contains(tables, key) {
 			unknown = nil
 		}
 	}
@@ -91,7 +92,21 @@ func Delete(ctx context.Context, cfg kv.Config, key string) (Deletion, error) {
 	if err = errors.Join(err, unknown); err == nil {
 		err = c.Delete(ctx, key)
 	}
+	if err == nil {
+		// The metadata goes with the last tensor. If this fails, the key is still deleted, and the next push drops it.
+		tx := c.Begin()
+		defer tx.Abort()
+		_ = cmp.Or(tx.SetMetadata(ctx, nil), tx.Commit(ctx))
+	}
 	return Deletion{key}, err
+}
+
+func tableKeys(ctx context.Context, c *kv.Client) (keys []string, _ error) {
+	tables, err := c.Tables(ctx)
+	for _, t := range tables {
+		keys = append(keys, t.Key)
+	}
+	return keys, err
 }
 
 // A Saved is a checkpoint that has been written.

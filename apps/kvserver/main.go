@@ -12,7 +12,7 @@ import (
 	"github.com/pinion-ps/pinion/providers/plugin"
 )
 
-const about = `kvserver runs a Pinion parameter server, and moves .npy and .safetensors files
+const about = `kvserver runs a Pinion parameter server, and moves .npy, .npz and .safetensors files
 to and from it over shared memory, RDMA or TCP.`
 
 const example = `  kvserver serve --listen 127.0.0.1:7070 --workers 2 &
@@ -23,6 +23,7 @@ type program struct{ *settings.Program }
 
 func main() {
 	p := program{settings.NewProgram(&cobra.Command{Use: "kvserver", Long: about, Example: example}, settings.Providers{BuiltIn: all.Providers(), Plugins: plugin.Load})}
+	p.Effects = p.effects()
 	os.Exit(p.Main(p.serve(), p.scheduler(), p.server(), p.pushPull(), p.push(), p.pull(), p.list(), p.delete(), p.status(), p.checkpoint(), p.doctor(), p.plan(), p.version()))
 }
 

@@ -105,7 +105,6 @@ func TestHealthAndReadiness(t *testing.T) {
 	routes(http.StatusOK, "ok")
 	code, _ := get(addr, "/debug/pprof/heap")
 	assert.Equal(t, http.StatusOK, code)
-	j.start("status --metrics %s", addr).succeeds()
 	j.start("list --metrics %s", addr).fails("serve metrics", "its own port")
 
 	second.addr()

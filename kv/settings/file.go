@@ -97,7 +97,7 @@ func suggest(wrong, otherwise string, sets ...*pflag.FlagSet) string {
 			if len(wrong) > 3 && (strings.Contains(f.Name, wrong) || len(f.Name) > 3 && strings.Contains(wrong, f.Name)) {
 				distance = min(distance, 2)
 			}
-			if isSetting(f.Name) && f.Name != "config" && distance < least {
+			if isSetting(f.Name) && f.Name != "config" && !f.Hidden && distance < least {
 				nearest, least = f.Name, distance
 			}
 		})

@@ -30,6 +30,9 @@ type Program struct {
 	// Implied says that Config.Scheduler is where the launcher implies one, and that nobody named it.
 	Implied bool
 
+	// Effects may be set before Main.
+	Effects Effects
+
 	root   *cobra.Command
 	common *common
 	parsed bool // the command line was understood
@@ -39,7 +42,13 @@ type Program struct {
 func NewProgram(root *cobra.Command, providers Providers) *Program {
 	root.Long += rules
 	root.SilenceErrors, root.SilenceUsage = true, true
+	p, help := &Program{root: root, common: addFlags(root.PersistentFlags(), providers)}, root.HelpFunc()
+	root.SetHelpFunc(func(cmd *cobra.Command, args []string) {
+		p.Effects.hide(cmd)
+		help(cmd, args)
+	})
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		p.Effects.hide(cmd)
 		if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok && unknown.GetSpecifiedShortnames() == "" {
 			if hint := suggest(unknown.GetSpecifiedName(), "", cmd.Flags()); hint != "" {
 				return fmt.Errorf("%w: %s", err, hint)
@@ -50,7 +59,7 @@ func NewProgram(root *cobra.Command, providers Providers) *Program {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = info.Main.Version
 	}
-	return &Program{root: root, common: addFlags(root.PersistentFlags(), providers)}
+	return p
 }
 
 // Main runs the command that the arguments name, and returns the exit status.
@@ -82,8 +91,12 @@ func seeHelp(cmd *cobra.Command, err error) error {
 // Action makes a command's RunE, which calls body once the settings are resolved.
 // A required flag may come from a variable or the file, so cobra's own check would be too early.
 func (p *Program) Action(body func(ctx context.Context, args []string) error, required ...string) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) (err error) {
+	return func(cmd *cobra.Command, args []string) error {
 		p.parsed = true
+		typed, err := p.Effects.typed(cmd)
+		if err != nil {
+			return err
+		}
 		var others []*pflag.FlagSet
 		for _, other := range p.root.Commands() {
 			others = append(others, other.Flags())
@@ -97,6 +110,9 @@ func (p *Program) Action(body func(ctx context.Context, args []string) error, re
 			if !implied && !cmd.Flags().Changed(name) {
 				return seeHelp(cmd, fmt.Errorf("%s needs --%s", cmd.Name(), name))
 			}
+		}
+		if err = p.Effects.checkMoot(cmd, typed); err != nil {
+			return err
 		}
 		return body(cmd.Context(), args)
 	}

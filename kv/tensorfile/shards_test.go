@@ -1,15 +1,16 @@
 package tensorfile
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"unicode/utf16"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/text/encoding/unicode"
 
 	"github.com/pinion-ps/pinion/core"
 )
@@ -66,9 +67,9 @@ func TestEveryWayToNameAModel(t *testing.T) {
 	assertWholeModel(t, "./")
 	assertWholeModel(t, shard1, shard2)
 
-	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(goodIndex)
+	wide, err := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune("\ufeff"+goodIndex)))
 	require.NoError(t, err)
-	for _, index := range []string{"", "\ufeff" + goodIndex, "\r\n" + strings.ReplaceAll(goodIndex, "\n", "\r\n"), utf16} {
+	for _, index := range []string{"", "\ufeff" + goodIndex, "\r\n" + strings.ReplaceAll(goodIndex, "\n", "\r\n"), string(wide)} {
 		model(t, indexName, index)
 		assertWholeModel(t, ".")
 	}

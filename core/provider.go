@@ -7,7 +7,7 @@
 // Framing, authentication, flow control, bounce buffers and liveness are done once, in
 // package fabric.
 //
-// A link may also implement [Polled], [Mapper], [RemoteWriter] or [Striped], and a
+// A link may also implement [Polled], [Mapper], [RemoteWriter] or [Striped], an endpoint [Checker], and a
 // provider [Inspector], [Planner] or [GPUProvider]. Each says what happens without it.
 package core
 
@@ -23,8 +23,8 @@ type Provider interface {
 	// Name is what users give to --provider, and what peers compare.
 	Name() string
 
-	// Open is called when the first peer is about to try this provider. If the
-	// machine lacks what it needs, the error matches [ErrUnavailable].
+	// Open is called when the first peer is about to try this provider, and may be called before
+	// that to see whether it works. If the machine lacks what it needs, the error matches [ErrUnavailable].
 	Open(env Env) (Endpoint, error)
 }
 
@@ -74,6 +74,13 @@ type Endpoint interface {
 
 	// Close is called once every link is closed.
 	Close() error
+}
+
+// A Checker is an endpoint that can tell, with no peer, whether it could make a link.
+// Without it, a provider is taken to work if it opens.
+type Checker interface {
+	// Check takes what one link needs, such as pinned memory, and gives it back. The endpoint is closed next.
+	Check(ctx context.Context) error
 }
 
 // A Relay is an endpoint whose links are in another process, as a plugin's are.

@@ -46,7 +46,7 @@ func Visit(ctx context.Context, cfg Config) (*Client, error) {
 }
 
 func connect(ctx context.Context, cfg Config, role wire.Role) (*Client, error) {
-	p, err := cfg.newProcess(role)
+	p, err := cfg.newProcess(ctx, role)
 	if err != nil {
 		return nil, err
 	}

@@ -163,7 +163,7 @@ func (c *Config) size(workers, servers int) (wire.Size, error) {
 }
 
 // newProcess checks the settings, and fills in their defaults.
-func (c *Config) newProcess(role wire.Role) (_ *process.Process, err error) {
+func (c *Config) newProcess(ctx context.Context, role wire.Role) (_ *process.Process, err error) {
 	switch least := min(c.JoinTimeout, c.RoundTimeout, c.CheckpointInterval); {
 	case least < 0:
 		return nil, core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
@@ -188,7 +188,7 @@ func (c *Config) newProcess(role wire.Role) (_ *process.Process, err error) {
 			return nil, err
 		}
 	}
-	return process.New(process.Config{Role: role, Rank: c.Rank, GPU: c.GPU, Pool: c.Pool, Memory: c.memory(), Fabric: fabric.Config{
+	return process.New(ctx, process.Config{Role: role, Rank: c.Rank, GPU: c.GPU, Pool: c.Pool, Memory: c.memory(), Fabric: fabric.Config{
 		Providers: c.Providers, Job: c.Job, Token: c.Token, NoAuth: c.NoAuth, TLS: c.TLS,
 		PeerTimeout: c.PeerTimeout, Network: c.Network, EagerLimit: c.EagerLimit, SpinTime: c.SpinTime, Logger: c.Logger,
 	}})

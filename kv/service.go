@@ -38,7 +38,7 @@ type Service struct {
 // ctx covers only the start.
 func StartScheduler(ctx context.Context, cfg Config, workers, servers int) (*Service, error) {
 	cfg.Providers, cfg.GPU, cfg.Rank, cfg.PinBudget = nil, nil, new(0), noPins
-	return startService(cfg, wire.Scheduler, false, func(s *Service) error { return s.schedule(ctx, workers, servers) })
+	return startService(ctx, cfg, wire.Scheduler, false, func(s *Service) error { return s.schedule(ctx, workers, servers) })
 }
 
 // StartServer starts a server, and returns when all of the job's servers have
@@ -48,7 +48,7 @@ func StartServer(ctx context.Context, cfg Config) (*Service, error) {
 }
 
 func startServer(ctx context.Context, cfg Config, responds bool) (*Service, error) {
-	return startService(cfg, wire.Server, responds, func(s *Service) error {
+	return startService(ctx, cfg, wire.Server, responds, func(s *Service) error {
 		return s.serve(ctx, func(scheduler control.Transport) (advertised string, err error) {
 			s.addr, advertised, err = s.server.Listen(ctx, server.Addresses{Listen: cfg.Listen, Advertise: cfg.Advertise, Interface: cfg.Interface}, scheduler, s.accept)
 			return advertised, err
@@ -60,7 +60,7 @@ func startServer(ctx context.Context, cfg Config, responds bool) (*Service, erro
 // unless cfg.Servers says otherwise. ctx covers only the start.
 func Serve(ctx context.Context, cfg Config, workers int) (*Service, error) {
 	cfg.Rank = new(0)
-	return startService(cfg, wire.Server, false, func(s *Service) error {
+	return startService(ctx, cfg, wire.Server, false, func(s *Service) error {
 		if err := s.schedule(ctx, workers, max(cfg.Servers, 1)); err != nil {
 			return err
 		}
@@ -74,8 +74,8 @@ func Serve(ctx context.Context, cfg Config, workers int) (*Service, error) {
 }
 
 // startService closes the service again if start fails.
-func startService(cfg Config, role wire.Role, responds bool, start func(*Service) error) (*Service, error) {
-	p, err := cfg.newProcess(role)
+func startService(ctx context.Context, cfg Config, role wire.Role, responds bool, start func(*Service) error) (*Service, error) {
+	p, err := cfg.newProcess(ctx, role)
 	if err != nil {
 		return nil, err
 	}

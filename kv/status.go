@@ -87,8 +87,8 @@ type ServerStatus struct {
 // Status asks the scheduler and the servers about their job. It does not wait for
 // missing servers, and pins nothing.
 func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
-	cfg.Rank, cfg.Launch, cfg.GPU, cfg.PinBudget = nil, nil, nil, noPins
-	p, err := cfg.newProcess(wire.Client)
+	cfg.Providers, cfg.Rank, cfg.Launch, cfg.GPU, cfg.PinBudget = nil, nil, nil, nil, noPins
+	p, err := cfg.newProcess(ctx, wire.Client)
 	if err != nil {
 		return status, err
 	}

@@ -188,3 +188,31 @@ func TestStrangersDoNotDisturbAJob(t *testing.T) {
 	j.holds("sum.npy", ramp("tensor", 100_000, 2))
 	j.down()
 }
+
+// refusesToStart checks that each role that moves tensors fails at once, with no scheduler to wait for, and never says that it is ready.
+func (j *job) refusesToStart(cause string) {
+	j.write("in.npy", ramp("tensor", 3, 1))
+	for _, command := range []string{"serve --listen 127.0.0.1:0", "server", "push in.npy", "pushpull in.npy -o sum.npy"} {
+		p := j.start("%s --scheduler %s", command, vacantAddr(j.t))
+		p.fails("no allowed provider works", cause)
+		assert.Empty(j.t, p.stdout.String())
+		assert.NotRegexp(j.t, "msg=(listening|serving)", p.stderr.String())
+	}
+}
+
+func TestAProcessWithNoProviderThatWorksDoesNotStart(t *testing.T) {
+	j := local.newJob(t, "PINION_PROVIDER=ibverbs", "PINION_PIN_BUDGET=0") // That holds on a host with a card too.
+	j.refusesToStart("ibverbs: ")
+
+	// The scheduler and status move no tensor, and a process with one provider that works goes on.
+	j.meetAt(j.start("scheduler --listen 127.0.0.1:0 --workers 1 --servers 1").addr())
+	server := j.start("server --provider shm,ibverbs")
+	server.addr()
+	server.logs("some allowed providers cannot work")
+	j.start("status").succeeds()
+
+	j = local.newJob(t, "PINION_PROVIDER=broken")
+	j.writeScript("broken", "echo no card >&2; exit 1")
+	j.env = append(j.env, "PINION_PLUGIN_DIR="+j.dir)
+	j.refusesToStart("no card")
+}

@@ -78,10 +78,19 @@ func TestVerbsTheLeastThatWorks(t *testing.T) {
 	least := j.plan("--workers 1 --servers 1 --page-size 64k").Least
 	underLimit(t, cards[2].env, least, 1<<20, 1)
 
-	// A worker is told of a server's limit.
+	// A server with no other provider does not start. With another, a worker is told of its limit.
 	j.dense(1 << 20)
-	j.memlock(least-64<<10).up(1, 1).memlock(8 << 20)
-	j.start("pushpull in.npy -o sum.npy").fails(`on the peer: .*the memlock limit is 256 KiB`, "raise it to at least")
+	j.memlock(least-64<<10).start("serve --listen %s:0", j.host).fails(`the memlock limit is 256 KiB`, "raise it to at least")
+	j.env = append(j.env, "PINION_PROVIDER=ibverbs,tcp")
+	j.up(1, 1).memlock(8 << 20)
+	j.start("pushpull --provider ibverbs in.npy -o sum.npy").fails(`on the peer: .*the memlock limit is 256 KiB`, "raise it to at least")
+}
+
+func TestVerbsNothingStartsWithoutMemlock(t *testing.T) {
+	j := verbsJob(t, onlyVerbs).memlock(0)
+	j.refusesToStart("memlock limit")
+	j.env = append(j.env, "PINION_PLUGIN_DIR="+pluginDir(t, testBinary(t), "ibverbs"))
+	j.start("serve --listen %s:0", j.host).fails("no allowed provider works", "memlock limit")
 }
 
 func TestVerbsADeviceThatRunsOutOfRegistrations(t *testing.T) {

@@ -187,3 +187,20 @@ func TestNoProviderWorks(t *testing.T) {
 	require.ErrorIs(t, err, core.ErrUnavailable)
 	require.ErrorContains(t, err, "a: the cable is out")
 }
+
+// An unpinnable provider opens, and could make no link.
+type unpinnable struct{ fake }
+
+func (u unpinnable) Open(core.Env) (core.Endpoint, error) { return u, nil }
+func (unpinnable) Check(context.Context) error            { return core.Errorf(core.ErrPinLimit, "no memlock") }
+
+func TestCheckNeedsOneProviderThatWorks(t *testing.T) {
+	t.Parallel()
+	check := func(providers ...core.Provider) error { return startNode(t, Config{Providers: providers}).Check(t.Context()) }
+	absent, limited := fake{name: "a", open: errors.New("no such card")}, unpinnable{fake{name: "b"}}
+	require.NoError(t, check())
+	require.NoError(t, check(absent, fake{name: "good"}, limited))
+	err := check(absent, limited)
+	require.ErrorIs(t, err, core.ErrUnavailable)
+	require.EqualError(t, err, "no allowed provider works:\na: no such card\nb: no memlock")
+}

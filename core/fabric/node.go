@@ -56,6 +56,9 @@ func New(cfg Config) (*Node, error) {
 // Identity is random, and differs each time a node starts.
 func (n *Node) Identity() string { return n.host.Identity }
 
+// Check fails, with the cause for each, if none of the node's providers could make a link with any peer. It leaves nothing open.
+func (n *Node) Check(ctx context.Context) error { return n.host.Check(ctx) }
+
 // Expect says how many peers the node will exchange tensors with, so that providers
 // opened from now on can size their queues for them. More may still connect.
 func (n *Node) Expect(peers int) { n.host.Expect(min(max(peers, 0), maxPeers)) }

@@ -51,6 +51,22 @@ func (e *endpoint) usable() ([]ports.Port, error) {
 	return hostPorts.usable(e.env.Network, e.node)
 }
 
+// Check implements [core.Checker]. One port that can have a queue pair is enough.
+func (e *endpoint) Check(ctx context.Context) error {
+	own, err := e.usable()
+	var failures []error
+	for _, port := range own {
+		l, err := e.newLink(ctx, own, port, port.Address)
+		if err == nil {
+			return l.Close()
+		}
+		if len(failures) < maxFailures && !slices.ContainsFunc(failures, func(known error) bool { return known.Error() == err.Error() }) {
+			failures = append(failures, err)
+		}
+	}
+	return errors.Join(append(failures, err)...)
+}
+
 // sizing is for the next peer.
 func (e *endpoint) sizing(own []ports.Port) sizing {
 	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits, e.surplus.Load()}

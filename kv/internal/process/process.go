@@ -62,8 +62,8 @@ type Process struct {
 	background sync.WaitGroup
 }
 
-// New starts a process. The caller ends it with Stop and then ClosePool.
-func New(cfg Config) (_ *Process, err error) {
+// New starts a process, unless none of its providers can work. The caller ends it with Stop and then ClosePool.
+func New(ctx context.Context, cfg Config) (_ *Process, err error) {
 	p := &Process{Role: cfg.Role, Pool: cfg.Pool, PeerTimeout: cfg.Fabric.PeerTimeout, stopped: make(chan struct{}), ownsPool: cfg.Pool == nil}
 	p.Rank.Store(int64(*cmp.Or(cfg.Rank, new(-1))))
 	p.Logger = slog.New(rankHandler{cmp.Or(cfg.Fabric.Logger, slog.New(slog.DiscardHandler)).Handler(), p})
@@ -86,6 +86,9 @@ func New(cfg Config) (_ *Process, err error) {
 	p.Life, p.end = context.WithCancel(context.Background())
 	p.Health, p.Fail = context.WithCancelCause(context.Background())
 	p.stop = sync.OnceValue(p.closeNode)
+	if err = p.Node.Check(ctx); err != nil {
+		return nil, errors.Join(err, p.Stop(), p.ClosePool())
+	}
 	return p, nil
 }
 

@@ -1,6 +1,7 @@
 package handshake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -75,10 +76,40 @@ func (b *bootstrap) chooseProvider(order []string) (Route, error) {
 		}
 	}
 	if route.Links == nil {
-		return route, core.Errorf(core.ErrUnavailable, "no allowed provider works:\n%w", errors.Join(failures...))
+		return route, errNoProvider(failures)
 	}
 	b.logFallback(route.Provider, failures)
 	return route, nil
+}
+
+func errNoProvider(failures []error) error {
+	return core.Errorf(core.ErrUnavailable, "no allowed provider works:\n%w", errors.Join(failures...))
+}
+
+// Check fails if the host has providers, and none of them could make a link with any peer.
+// It starts with the last, which needs least, so that a host with a fallback touches no device.
+func (h *Host) Check(ctx context.Context) error {
+	var failures []error
+	for _, p := range slices.Backward(h.cfg.Providers) {
+		endpoint, err := p.Open(h.cfg.Env)
+		if err == nil {
+			if checker, ok := endpoint.(core.Checker); ok {
+				err = checker.Check(ctx)
+			}
+			err = errors.Join(err, endpoint.Close())
+		}
+		if err == nil {
+			if failures != nil {
+				h.cfg.Env.Logger.Warn("some allowed providers cannot work", "cause", errors.Join(failures...))
+			}
+			return nil
+		}
+		failures = slices.Insert(failures, 0, fmt.Errorf("%s: %w", p.Name(), err))
+	}
+	if failures == nil {
+		return nil
+	}
+	return cmp.Or(context.Cause(ctx), errNoProvider(failures))
 }
 
 // try returns links that have passed their trial, or why this provider failed, or

@@ -103,7 +103,7 @@ func awaitHost() (err error) {
 func (s *server) GRPCServer(_ *goplugin.GRPCBroker, to *grpc.Server) error {
 	protocol.Offer(to, protocol.Plugin,
 		protocol.Probe.Handle(s.probe), protocol.Inspect.Handle(s.inspect), protocol.Open.Handle(s.open), protocol.Close.Handle(s.close),
-		protocol.Connect.Handle(s.connect), protocol.Abandon.Handle(s.handshakes.abandon),
+		protocol.Check.Handle(s.check), protocol.Connect.Handle(s.connect), protocol.Abandon.Handle(s.handshakes.abandon),
 		protocol.Halt.Handle(s.halt), protocol.CloseLink.Handle(s.closeLink),
 		protocol.Register.Handle(s.pool.register), protocol.Deregister.Handle(s.pool.deregister), protocol.Run.Handle(s.pool.run))
 	return nil
@@ -150,6 +150,14 @@ func (s *server) opened() (core.Endpoint, error) {
 		return nil, core.Errorf(core.ErrClosed, "the provider is not open")
 	}
 	return s.endpoint, nil
+}
+
+func (s *server) check(ctx context.Context, none protocol.None) (protocol.None, error) {
+	endpoint, err := s.opened()
+	if checker, ok := endpoint.(core.Checker); ok {
+		err = checker.Check(ctx)
+	}
+	return none, err
 }
 
 func (s *server) close(context.Context, protocol.None) (none protocol.None, _ error) {

@@ -11,6 +11,8 @@ import (
 	goplugin "github.com/hashicorp/go-plugin"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/providers/plugin/internal/protocol"
@@ -123,7 +125,10 @@ func call[Q, R any](r *process, m protocol.Method[Q, R], request Q) (result R, e
 	defer late.Stop()
 	ctx, cancel := context.WithTimeout(context.Background(), 2*r.patience)
 	defer cancel()
-	if result, err = m.Call(ctx, r.conn, request); errors.Is(err, protocol.ErrBroken) {
+	switch result, err = m.Call(ctx, r.conn, request); {
+	case m.Name() == protocol.Check.Name() && status.Code(err) == codes.Unimplemented:
+		err = nil
+	case errors.Is(err, protocol.ErrBroken):
 		err = r.broke(err)
 	}
 	return result, err

@@ -106,6 +106,16 @@ func (e *endpoint) connect(ctx context.Context, m core.Meeting, relay bool) (cor
 	return running.connect(ctx, m, relay)
 }
 
+func (e *endpoint) Check(context.Context) error {
+	running, err := e.process()
+	if err != nil {
+		return err
+	}
+	defer running.release()
+	_, err = call(running, protocol.Check, protocol.None{})
+	return err
+}
+
 // process returns one that runs, which the caller releases.
 func (e *endpoint) process() (_ *process, err error) {
 	e.mu.Lock()

@@ -41,6 +41,7 @@ const (
 	Probe      Method[Env, Identity]        = "/" + Plugin + "/Probe"
 	Inspect    Method[None, Findings]       = "/" + Plugin + "/Inspect"
 	Open       Method[None, None]           = "/" + Plugin + "/Open"
+	Check      Method[None, None]           = "/" + Plugin + "/Check" // a plugin may lack it
 	Connect    Method[Meeting, Links]       = "/" + Plugin + "/Connect"
 	Abandon    Method[Ref, None]            = "/" + Plugin + "/Abandon" // a Connect
 	Halt       Method[Ref, None]            = "/" + Plugin + "/Halt"

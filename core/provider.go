@@ -14,6 +14,7 @@ package core
 import (
 	"context"
 	"log/slog"
+	"net"
 	"net/netip"
 	"time"
 )
@@ -117,6 +118,16 @@ type Meeting interface {
 	// Hijack ends the handshake, and gives the caller the connection's non-blocking socket.
 	// No other provider can be tried afterwards.
 	Hijack() (fd int, err error)
+}
+
+// An Encrypter is a [Meeting] that may be encrypted. A provider that makes further TCP connections
+// to the peer must not carry in the clear what the bootstrap connection would hide.
+type Encrypter interface {
+	Encrypted() bool
+
+	// Encrypt takes over a connection to the peer, which calls it too, and returns a local socket
+	// to use in its place. It fails in a plugin.
+	Encrypt(ctx context.Context, conn net.Conn) (net.Conn, error)
 }
 
 // A Link is a reliable, ordered byte stream to one peer. No method blocks, and

@@ -52,7 +52,6 @@ func TestTuningOutOfBoundsIsRefused(t *testing.T) {
 		"eager limit":  {Tuning: kv.Tuning{EagerLimit: 1 << 20}},
 		"spin time":    {Tuning: kv.Tuning{SpinTime: -1}},
 		"1 to 4":       {Network: core.Network{Streams: 5}},
-		"TLS":          {Network: core.Network{Streams: 2}, TLS: &fabric.TLS{}},
 	} {
 		cfg.Token = "test"
 		_, err := kv.StartScheduler(t.Context(), cfg, 1, 1)

@@ -72,7 +72,7 @@ func (p *program) tune() *cobra.Command {
 		if !out.Table() && out.Format != measure.JSON {
 			return settings.Usage(errors.New("tune prints a table or JSON: leave --format out"))
 		}
-		return t.search(ctx, works, what, p.Config.TLS != nil, out.Table())
+		return t.search(ctx, works, what, out.Table())
 	})
 	return cmd
 }
@@ -102,13 +102,13 @@ func (t *tuning) given(name string) string {
 	return ""
 }
 
-func (t *tuning) search(ctx context.Context, works []round.Work, what string, tls, table bool) error {
+func (t *tuning) search(ctx context.Context, works []round.Work, what string, table bool) error {
 	file, err := createOutput(t.output)
 	if err != nil {
 		return err
 	}
 	defer file.discard()
-	job := tune.Job{Rounds: !works[0].Exchanges() && !works[0].Table(), TLS: tls, Given: t.given}
+	job := tune.Job{Rounds: !works[0].Exchanges() && !works[0].Table(), Given: t.given}
 	for _, w := range works {
 		job.Calls = append(job.Calls, w.Sizes())
 	}

@@ -36,7 +36,8 @@ type Config struct {
 	// NoAuth runs without a token. Peers must do so too.
 	NoAuth bool
 
-	// TLS, if set, encrypts the bootstrap connection, and so the provider tcp. Peers must set it too.
+	// TLS says which bootstrap connections are encrypted, and so which links of the provider tcp. If it is nil, those
+	// are the ones at which either side sees a public address. Peers must set it alike.
 	TLS *TLS
 
 	// PeerTimeout is the longest that a dead or stopped peer goes unnoticed.
@@ -68,8 +69,6 @@ func (cfg *Config) check() error {
 		return core.Errorf(core.ErrInvalid, "the eager limit is %d, and must be from 1 to %d", cfg.EagerLimit, MaxEagerLimit)
 	case cfg.Streams < 0 || cfg.Streams > core.MaxRails:
 		return core.Errorf(core.ErrInvalid, "%d streams were asked for, and there may be 1 to %d", cfg.Streams, core.MaxRails)
-	case cfg.Streams > 1 && cfg.TLS != nil:
-		return core.Errorf(core.ErrInvalid, "TLS covers one connection to each peer, and %d streams were asked for", cfg.Streams).Fix("leave --streams out")
 	case len(cfg.Job) > handshake.MaxJobName:
 		return core.Errorf(core.ErrLimit, "the job name has %d bytes, and the limit is %d", len(cfg.Job), handshake.MaxJobName)
 	}

@@ -77,7 +77,7 @@ type (
 	// A Caller is a peer that has proved the token and asks to connect.
 	Caller = handshake.Caller
 
-	// TLS asks for TLS 1.3. The zero value needs no files.
+	// TLS asks for TLS 1.3 at every address, or with Off at none. The zero value needs no files.
 	TLS = handshake.TLS
 )
 

@@ -196,11 +196,32 @@ func (unpinnable) Check(context.Context) error            { return core.Errorf(c
 
 func TestCheckNeedsOneProviderThatWorks(t *testing.T) {
 	t.Parallel()
-	check := func(providers ...core.Provider) error { return startNode(t, Config{Providers: providers}).Check(t.Context()) }
+	check := func(providers ...core.Provider) error {
+		return startNode(t, Config{Providers: providers}).Check(t.Context())
+	}
 	absent, limited := fake{name: "a", open: errors.New("no such card")}, unpinnable{fake{name: "b"}}
 	require.NoError(t, check())
 	require.NoError(t, check(absent, fake{name: "good"}, limited))
 	err := check(absent, limited)
 	require.ErrorIs(t, err, core.ErrUnavailable)
 	require.EqualError(t, err, "no allowed provider works:\na: no such card\nb: no memlock")
+}
+
+func TestDialKeepsTheAddressThatLeadsToThePeer(t *testing.T) {
+	t.Parallel()
+	dialer, wanted, stranger := startNode(t, Config{PeerTimeout: time.Hour}), startNode(t, Config{}), startNode(t, Config{})
+	const closed = "127.0.0.1:1"
+	dial := func(first string, others ...string) (*Peer, error) {
+		return dialer.Dial(t.Context(), first, DialOptions{Handler: make(headers, 1), Others: others, Identity: wanted.Identity(), Remedy: "move it"})
+	}
+	silent, web := impostor(t, func(*net.TCPConn) {}), impostor(t, func(conn *net.TCPConn) { _, _ = io.WriteString(conn, "HTTP/1.1 400") })
+	p, err := dial(stranger.addr, silent, closed, web, "no..such.invalid:1", wanted.addr, wanted.addr)
+	require.NoError(t, err)
+	require.Equal(t, wanted.Identity(), p.Identity())
+	dialer.requireEcho(p)
+
+	_, err = dial(stranger.addr, closed)
+	require.EqualError(t, err, "connect to the peer: none of its addresses works: "+stranger.addr+": another process listens there; "+
+		closed+": connect: connection refused\nmove it")
+	require.Empty(t, wanted.log.String()+stranger.log.String())
 }

@@ -96,20 +96,32 @@ type DialOptions struct {
 	// Control is for a connection that carries no tensors. It stays on TCP
 	// whatever providers are allowed, and so pins nothing.
 	Control bool
+
+	// Others are further addresses at which the peer may be. They are tried together, soon after the first.
+	Others []string
+
+	// Identity, if set, is the [Node.Identity] that the peer must have. Any other process is passed over.
+	Identity string
+
+	// Remedy ends the error when no address leads to the peer.
+	Remedy string
 }
 
-// Dial connects to a node that listens at addr. It tries once. If nothing listens
+// Dial connects to a node that listens at addr. It tries each address once. If nothing listens
 // there, or the name does not resolve, the error wraps the [net.OpError].
 // If the other end hangs up, it matches [io.EOF].
 func (n *Node) Dial(ctx context.Context, addr string, opts DialOptions) (*Peer, error) {
 	p, party, err := n.newPeer(Welcome{opts.Handler, opts.Name, opts.Info})
 	if err == nil {
-		err = n.host.Dial(ctx, addr, opts.Control, party)
+		err = n.host.Dial(ctx, handshake.Target{Addrs: append([]string{addr}, opts.Others...), Identity: opts.Identity, Remedy: opts.Remedy}, opts.Control, party)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("connect to %s at %s: %w", party.Name, addr, err)
+	switch {
+	case err == nil:
+		return p, nil
+	case len(opts.Others) > 0:
+		return nil, fmt.Errorf("connect to %s: %w", party.Name, err)
 	}
-	return p, nil
+	return nil, fmt.Errorf("connect to %s at %s: %w", party.Name, addr, err)
 }
 
 // A Welcome is how a listener takes a caller.

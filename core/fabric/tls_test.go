@@ -106,3 +106,28 @@ func TestTLSSaysWhatDiffers(t *testing.T) {
 	_, err := startNode(t, Config{TLS: stranger}).dial(startNode(t, Config{TLS: good}).addr)
 	require.Error(t, err)
 }
+
+// claiming passes the greetings on, with flags added to each, and then all the rest.
+func claiming(toListener, toDialer byte) func(near, far net.Conn) (net.Conn, net.Conn) {
+	return func(near, far net.Conn) (net.Conn, net.Conn) {
+		greeting := make([]byte, 8)
+		_, _ = io.ReadFull(near, greeting)
+		greeting[7] |= toListener
+		_, _ = far.Write(greeting)
+		_, _ = io.ReadFull(far, greeting)
+		greeting[7] |= toDialer
+		_, _ = near.Write(greeting)
+		return near, far
+	}
+}
+
+func TestAChangedGreetingIsFoundOut(t *testing.T) {
+	t.Parallel()
+	const public, plain = 1 << 6, 1 << 5
+	a, b := startNode(t, Config{}), startNode(t, Config{})
+	for _, flags := range [][2]byte{{public, public}, {plain, 0}, {0, plain}, {public | plain, public | plain}} {
+		addr, _ := between(t, b.addr, claiming(flags[0], flags[1]))
+		_, err := a.dial(addr)
+		require.ErrorIs(t, err, core.ErrAuth, flags)
+	}
+}

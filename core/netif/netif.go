@@ -24,6 +24,7 @@ type Address struct {
 	Interface string
 	Alias     string   // such as eth0:0, or empty
 	Below     []string // the interfaces under a VLAN or a bond
+	Down      bool     // the interface has been turned off
 }
 
 // Addresses lists those of every interface.
@@ -48,7 +49,7 @@ func Addresses() ([]Address, error) {
 			if a.Interface = interfaces[i].Name; a.Alias == a.Interface {
 				a.Alias = ""
 			}
-			a.Below = Below(netDir, a.Interface)
+			a.Below, a.Down = Below(netDir, a.Interface), interfaces[i].Flags&net.FlagUp == 0
 			found = append(found, a)
 		}
 	}

@@ -24,6 +24,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/kv/internal/process"
 )
 
@@ -63,6 +64,7 @@ func (m *Monitor) Watch(addr string, profiles bool, logger *slog.Logger, sample 
 		if err != nil {
 			return nil, core.Errorf(err, "serve metrics: %w", err).Fix("give each process on a host its own port in --metrics, or port 0")
 		}
+		socket.CloseOnFork(listener)
 		s = &site{monitor: m, served: make(chan struct{}), sources: map[*source]struct{}{}}
 		s.server = http.Server{
 			Handler: s.routes(profiles), ReadTimeout: 5 * time.Second, WriteTimeout: time.Minute, IdleTimeout: time.Minute, MaxHeaderBytes: 16 << 10,

@@ -77,7 +77,7 @@ func addFlags(flags *pflag.FlagSet, providers Providers) *common {
 	flags.Var((*Duration)(&c.RoundTimeout), "round-timeout", "how long a round may wait, after which it names the missing ranks (default: no limit)")
 	flags.StringVar(&s.tokenFile, "token-file", "", "read the job's secret from `FILE` (default: PINION_TOKEN, else a private file)")
 	flags.Var((*authOff)(&c.NoAuth), "auth", "whether peers must know the token")
-	flags.BoolVar(&s.tls.on, "tls", false, "encrypt TCP connections; the token vouches for the peer")
+	flags.VarPF(&s.tls.wanted, "tls", "", "encrypt all TCP connections, or with --tls=off none (default: those with a public address)").NoOptDefVal = "true"
 	flags.StringVar(&s.tls.certificate, "tls-cert", "", "with TLS, this process's certificate: a PEM `FILE`")
 	flags.StringVar(&s.tls.key, "tls-key", "", "its key: a PEM `FILE` (default: in the certificate's)")
 	flags.StringVar(&s.tls.authorities, "tls-ca", "", "the authorities that peers' certificates must be from: a PEM `FILE`")

@@ -11,8 +11,22 @@ import (
 	"github.com/pinion-ps/pinion/core/fabric"
 )
 
+// A tlsSwitch is empty until it is set, and then "on" or "off".
+type tlsSwitch string
+
+func (s *tlsSwitch) Set(text string) error {
+	on, err := parseSwitch(text)
+	if *s = "off"; on {
+		*s = "on"
+	}
+	return err
+}
+
+func (s *tlsSwitch) String() string { return string(*s) }
+func (*tlsSwitch) Type() string     { return "bool" }
+
 type tlsFiles struct {
-	on                            bool
+	wanted                        tlsSwitch
 	certificate, key, authorities string
 }
 
@@ -21,8 +35,10 @@ func (f *tlsFiles) load() (*fabric.TLS, error) {
 	switch {
 	case *f == tlsFiles{}:
 		return nil, nil
-	case *f == tlsFiles{on: true}:
-		return &fabric.TLS{}, nil
+	case *f == tlsFiles{wanted: f.wanted}:
+		return &fabric.TLS{Off: f.wanted == "off"}, nil
+	case f.wanted == "off":
+		return nil, Usage(errors.New("--tls=off leaves no use for --tls-cert, --tls-key and --tls-ca: leave out the one or the others"))
 	case f.certificate == "" || f.authorities == "":
 		return nil, Usage(errors.New("give both --tls-cert and --tls-ca, or --tls alone"))
 	}

@@ -79,6 +79,7 @@ func (l *link) accept(ctx context.Context, m core.Meeting) error {
 		return os.NewSyscallError("socket", err)
 	}
 	defer socket.CloseAll(listener)
+	socket.MarkCloseOnFork(listener)
 	name := rand.Text()
 	if err = errors.Join(unix.Bind(listener, socketAddr(name)), unix.Listen(listener, backlog)); err != nil {
 		return fmt.Errorf("listen on a Unix socket: %w", err)
@@ -97,6 +98,7 @@ func (l *link) accept(ctx context.Context, m core.Meeting) error {
 		if err != nil {
 			return os.NewSyscallError("accept", err)
 		}
+		socket.MarkCloseOnFork(fd)
 		got := make([]byte, sha256.Size)
 		if _, err = unix.Read(fd, got); err == nil && hmac.Equal(got, proof(m, true)) {
 			l.socket = fd
@@ -115,6 +117,7 @@ func (l *link) dial(ctx context.Context, m core.Meeting) error {
 	if l.socket, err = unix.Socket(unix.AF_UNIX, socketType, 0); err != nil {
 		return os.NewSyscallError("socket", err)
 	}
+	socket.MarkCloseOnFork(l.socket)
 	if err = unix.Connect(l.socket, socketAddr(string(name))); errors.Is(err, unix.ECONNREFUSED) {
 		return core.Errorf(core.ErrUnavailable, "the peer is in another network namespace").
 			Fix("to share memory, run both in one pod, or on the host's network")

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -54,6 +55,7 @@ func (e *endpoint) moreStreams(ctx context.Context, m core.Meeting) (rails []cor
 			ours.Streams = 1
 		} else {
 			defer func() { _ = listener.Close() }()
+			socket.CloseOnFork(listener)
 			addr, _ := listener.Addr().(*net.TCPAddr)
 			ours.Port = uint16(addr.Port)
 		}
@@ -73,11 +75,15 @@ func (e *endpoint) moreStreams(ctx context.Context, m core.Meeting) (rails []cor
 	defer cancel()
 	var failure error
 	for failure == nil && len(rails) < count {
-		var fd int
+		var conn net.Conn
 		if proof := proof(m, len(rails)); m.Dialed() {
-			fd, failure = dial(within, netip.AddrPortFrom(remote.Addr(), theirs.Port), proof)
+			conn, failure = dial(within, netip.AddrPortFrom(remote.Addr(), theirs.Port), proof)
 		} else {
-			fd, failure = accept(within, listener.(*net.TCPListener), proof)
+			conn, failure = accept(within, listener.(*net.TCPListener), proof)
+		}
+		var fd int
+		if failure == nil {
+			fd, failure = adopt(within, m, conn)
 		}
 		if failure == nil {
 			rails = append(rails, e.link(fd))
@@ -112,35 +118,43 @@ func proof(m core.Meeting, stream int) []byte {
 	return mac.Sum(nil)
 }
 
-func dial(ctx context.Context, to netip.AddrPort, proof []byte) (fd int, err error) {
-	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
-	if err != nil {
-		return -1, err
+// adopt takes over a stream, encrypts it if the bootstrap connection is encrypted, and returns the socket for its link.
+func adopt(ctx context.Context, m core.Meeting, conn net.Conn) (fd int, err error) {
+	socket.CloseOnFork(conn)
+	if e, ok := m.(core.Encrypter); ok && e.Encrypted() {
+		if conn, err = e.Encrypt(ctx, conn); err != nil {
+			return -1, err
+		}
 	}
 	defer func() { _ = conn.Close() }()
-	if _, err = conn.Write(proof); err != nil {
-		return -1, err
+	return socket.Duplicate(conn.(syscall.Conn))
+}
+
+func dial(ctx context.Context, to netip.AddrPort, proof []byte) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+	if err != nil {
+		return nil, err
 	}
-	return socket.Duplicate(conn)
+	if _, err = conn.Write(proof); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
 }
 
 // accept ignores connections that do not bring the proof.
-func accept(ctx context.Context, listener *net.TCPListener, proof []byte) (fd int, err error) {
+func accept(ctx context.Context, listener *net.TCPListener, proof []byte) (net.Conn, error) {
 	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
 	for {
 		conn, err := listener.AcceptTCP()
 		if err != nil {
-			return -1, cmp.Or(ctx.Err(), err)
+			return nil, cmp.Or(ctx.Err(), err)
 		}
 		got := make([]byte, len(proof))
 		stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 		_, _ = io.ReadFull(conn, got)
-		known := stop() && hmac.Equal(got, proof)
-		if known {
-			fd, err = socket.Duplicate(conn)
+		if stop() && hmac.Equal(got, proof) {
+			return conn, nil
 		}
-		if _ = conn.Close(); known {
-			return fd, err
-		}
+		_ = conn.Close()
 	}
 }

@@ -30,8 +30,6 @@ type Job struct {
 	// Rounds is true for push-pull, and false for exchanges and tables.
 	Rounds bool
 
-	TLS bool
-
 	// Given returns the value that the user has given a setting, or "".
 	Given func(name string) string
 }
@@ -110,8 +108,6 @@ func (j Job) streams(providers string) Setting {
 	switch {
 	case providers == "shm":
 		s.Skip = "shm has one link to each peer"
-	case j.TLS:
-		s.Skip = "TLS covers one connection to each peer"
 	case strings.Contains(providers, "ibverbs"):
 		s.Candidates = []string{"1", "2"} // The default is every rail.
 	}

@@ -20,7 +20,7 @@ func TestOnlyWhatCanMatterIsTriedWithValuesThatTheFlagsTake(t *testing.T) {
 	}{
 		{Job{Rounds: true, Calls: [][]int64{{4096}}}, measure.Result{Provider: "shm"}, "eager-limit spin-time"},
 		{Job{Rounds: true, Calls: [][]int64{{64 << 20}}}, measure.Result{Provider: "tcp"}, "part-size streams spin-time depth"},
-		{Job{TLS: true, Calls: [][]int64{{1 << 20, 8}}}, measure.Result{Provider: "tcp"}, "eager-limit spin-time"},
+		{Job{Calls: [][]int64{{1 << 20, 8}}}, measure.Result{Provider: "tcp"}, "streams eager-limit spin-time"},
 		{Job{Rounds: true, Calls: [][]int64{{8, 512, 4096, 16384, 1 << 20}}}, verbs, "part-size streams eager-limit spin-time depth pin-budget"},
 	} {
 		c.job.Given = func(string) string { return "" }

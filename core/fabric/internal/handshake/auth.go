@@ -19,17 +19,21 @@ const MaxJobName = 256
 // The greeting is the magic, the version and a byte of flags. Its shape never changes,
 // so that processes of any two releases can name each other's version when they refuse.
 const (
-	magic   = "PINION"
-	flagTLS = 1 << 7 // a TLS handshake follows
+	magic = "PINION"
+
+	flagTLS    = 1 << 7 // the sender asks for TLS at any address
+	flagPublic = 1 << 6 // it sees a public address at either end
+	flagPlain  = 1 << 5 // it has TLS turned off
 
 	nonceSize = 32
 )
 
-// greet returns the greeting, which is the same on both sides.
+// greet returns both greetings, the dialer's first, and settles whether a TLS handshake follows. The proofs
+// cover the greetings, so nobody in between can take a flag out.
 func (b *bootstrap) greet() ([]byte, error) {
-	var flags byte
-	if b.host.cfg.TLS != nil {
-		flags = flagTLS
+	flags := b.host.cfg.TLS.flags()
+	if isPublic(b.Local.Addr()) || isPublic(b.Remote.Addr()) {
+		flags |= flagPublic
 	}
 	ours := append([]byte(magic), Version, flags)
 	if b.dialed {
@@ -44,7 +48,9 @@ func (b *bootstrap) greet() ([]byte, error) {
 	if string(theirs[:len(magic)]) != magic {
 		return nil, core.Errorf(core.ErrProtocol, "it does not speak Pinion's protocol").Fix("check the address and the port")
 	}
+	both := slices.Concat(ours, theirs)
 	if !b.dialed {
+		both = slices.Concat(theirs, ours)
 		if _, err := b.conn.Write(ours); err != nil {
 			return nil, err
 		}
@@ -53,32 +59,41 @@ func (b *bootstrap) greet() ([]byte, error) {
 		return nil, core.Errorf(core.ErrVersion, "it speaks version %d of the protocol, and this process speaks version %d", version, Version).
 			Fix("run the same release of Pinion in every process of the job")
 	}
-	if theirs[len(magic)+1] != flags {
+	either, differs := flags|theirs[len(magic)+1], flags^theirs[len(magic)+1]
+	switch {
+	case differs&flagTLS != 0:
 		return nil, core.Errorf(core.ErrAuth, "only one of the two processes runs with --tls").Fix("give it to every process of the job, or to none")
+	case differs&flagPlain != 0 && either&flagPublic != 0:
+		return nil, core.Errorf(core.ErrAuth, "a connection with a public address is encrypted, and only one of the two processes runs with --tls=off").
+			Fix("give it to every process of the job, or to none")
 	}
-	return ours, nil
+	b.encrypted = flags&flagPlain == 0 && either&(flagTLS|flagPublic) != 0
+	return both, nil
 }
 
 // authenticate has each side prove that it knows the token, by an HMAC over both sides' random
 // challenges. The dialer goes first, so that whoever dials gets nothing to try guesses against.
-func (b *bootstrap) authenticate(addr string) error {
+// A dialer that wants a certain identity gives no proof to a listener with another.
+func (b *bootstrap) authenticate(identity string) error {
 	cfg := &b.host.cfg
 	greeting, err := b.greet()
 	var binding []byte
-	if err == nil && cfg.TLS != nil {
-		binding, err = b.encrypt(addr)
+	if err == nil && b.encrypted {
+		binding, err = b.encrypt()
 	}
 	if err != nil {
 		return err
 	}
 	nonce := make([]byte, nonceSize)
 	_, _ = rand.Read(nonce) // It is documented never to fail.
-	hello, err := b.swap(message{Step: stepHello, Job: cfg.Job, Nonce: nonce, NoAuth: cfg.NoAuth})
+	hello, err := b.swap(message{Step: stepHello, Identity: identity, Job: cfg.Job, Nonce: nonce, NoAuth: cfg.NoAuth})
 	switch {
 	case err != nil:
 		return err
 	case len(hello.Nonce) != nonceSize || len(hello.Job) > MaxJobName:
 		return core.Errorf(core.ErrProtocol, "it sent a malformed hello")
+	case hello.Identity != identity && identity != "" && (b.dialed || hello.Identity != ""):
+		return errElsewhere
 	case hello.Job != cfg.Job:
 		return core.Errorf(core.ErrRefused, "it belongs to job %q, and this process to job %q", hello.Job, cfg.Job).
 			Fix("check the address, or give both the same --job")

@@ -1,19 +1,14 @@
 package handshake
 
 import (
-	"cmp"
 	"context"
-	"net"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/core/internal/oserr"
 )
 
-// Dial shakes hands with the host that listens at addr. A control connection stays on TCP.
-func (h *Host) Dial(ctx context.Context, addr string, control bool, party Party) error {
+// Dial shakes hands with the target, which has at least one address. A control connection stays on TCP.
+func (h *Host) Dial(ctx context.Context, to Target, control bool, party Party) error {
 	if err := h.enter(); err != nil {
 		return err
 	}
@@ -26,19 +21,13 @@ func (h *Host) Dial(ctx context.Context, addr string, control bool, party Party)
 	limit := h.cfg.silenceLimit()
 	silence := time.AfterFunc(limit, func() { cancel(errNoAnswer(limit)) })
 	defer silence.Stop()
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
+	won, err := h.reach(ctx, to)
 	if err != nil {
-		return cmp.Or(context.Cause(ctx), oserr.WithRemedy(err))
+		return err
 	}
-	b := h.newBootstrap(conn, true)
-	defer b.watch(ctx, h.timeout, errNoAnswer(h.timeout))()
-	if b.Local == b.Remote {
-		// Dialling a free local port again and again ends with TCP connecting it to itself.
-		return &net.OpError{Op: "dial", Net: "tcp", Addr: conn.RemoteAddr(), Err: unix.ECONNREFUSED}
-	}
-	if err = b.authenticate(addr); err != nil {
-		return b.explain(err)
-	}
+	defer won.cancel()
+	defer won.end()
+	b := won.bootstrap
 	silence.Stop()
 	b.watchdog.Reset(h.timeout)
 

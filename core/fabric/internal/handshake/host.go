@@ -2,8 +2,9 @@
 //
 // That connection is the bootstrap connection. Follow one handshake, from [Host.Dial] to a host that listens:
 //
-//  1. Each side sends a greeting with its protocol version. If both ask for TLS, the rest is encrypted.
-//  2. They compare job names, and each proves that it knows the job's token, the dialer first.
+//  1. Each side sends a greeting with its protocol version. If both ask for TLS, or either sees a public address, the rest is encrypted.
+//  2. They check that the listener is the process that the dialer wants, which may be trying several addresses
+//     at once. They compare job names, and each proves that it knows the job's token, the dialer first.
 //  3. They introduce themselves, and the listener's [Accept] decides whether to take the caller.
 //  4. The caller waits until the listener admits it, because making links is slow.
 //  5. They try the providers that both allow, in the dialer's order. Each provider opens, connects

@@ -16,6 +16,7 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/core/internal/oserr"
+	"github.com/pinion-ps/pinion/core/socket"
 )
 
 // MaxUnauthenticated limits the connections that have not yet proved the token. The oldest
@@ -45,6 +46,7 @@ func (h *Host) Listen(ctx context.Context, addr string, accept Accept) (netip.Ad
 	if err != nil {
 		return netip.AddrPort{}, explainListen(addr, err)
 	}
+	socket.CloseOnFork(tcp)
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if err = context.Cause(h.life); err != nil {
@@ -85,6 +87,7 @@ func (l *listener) run(tcp net.Listener) {
 			}
 			continue
 		}
+		socket.CloseOnFork(conn)
 		retry.Reset()
 		l.dropOldest(MaxUnauthenticated - 1)
 		l.mu.Lock()
@@ -108,28 +111,28 @@ func (l *listener) serve(conn net.Conn, entry *list.Element) {
 	b := h.newBootstrap(conn, false)
 	defer b.watch(h.life, h.timeout, errSlowHandshake)()
 
-	err := b.authenticate("")
+	err := b.authenticate(h.Identity)
 	l.mu.Lock()
 	l.unauthenticated.Remove(entry)
 	l.mu.Unlock()
-	// Port scans and health checks are not worth a line of the log.
+	// Port scans, health checks and callers that have come through at another address are not worth a line of the log.
 	level := slog.LevelDebug
-	if err == nil || errors.Is(err, core.ErrAuth) || errors.Is(err, core.ErrVersion) || errors.Is(err, core.ErrRefused) {
+	var intro message
+	if err == nil {
+		intro, err = b.expect(stepIntro)
+	}
+	if err == nil || turnedAway(err) {
 		level = slog.LevelWarn
 	}
 	if err == nil {
-		err = l.introduce(b)
+		err = l.introduce(b, intro)
 	}
 	if err != nil && h.life.Err() == nil {
 		h.cfg.Env.Logger.Log(b.ctx, level, "turned a connection away", "from", conn.RemoteAddr().String(), "cause", b.explain(err))
 	}
 }
 
-func (l *listener) introduce(b *bootstrap) error {
-	theirs, err := b.expect(stepIntro)
-	if err != nil {
-		return err
-	}
+func (l *listener) introduce(b *bootstrap, theirs message) error {
 	party, err := l.accept(Caller{Info: theirs.Data, Control: theirs.Control})
 	if err != nil {
 		_ = b.send(message{Step: stepIntro, Error: fmt.Sprintf("%.2000s", err)})

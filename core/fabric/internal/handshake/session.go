@@ -39,6 +39,9 @@ type Session struct {
 	name   atomic.Pointer[string]
 	dialed bool
 	secret []byte
+
+	encrypted  bool
+	serverName string // the host that was dialled, which a certificate must be for
 }
 
 // SetName sets what errors call the peer.

@@ -1,14 +1,19 @@
 package handshake
 
 import (
+	"cmp"
 	"context"
 	"crypto/ed25519"
+	"crypto/hmac"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -19,13 +24,34 @@ import (
 	"github.com/pinion-ps/pinion/core/socket"
 )
 
-// TLS asks for TLS 1.3. The zero value needs no files: each node makes a key of its own, and the
+// TLS asks for TLS 1.3 at every address, where a node without it encrypts only connections with a public one.
+// The zero value needs no files: each node makes a key of its own, and the
 // proof of the token covers the TLS session, so nobody without the token can stand in between.
 type TLS struct {
+	// Off asks for the opposite: no connection is encrypted, whatever its addresses.
+	Off bool
+
 	// With both of these, each side must also have a certificate from Authorities.
 	// A listener's must be for the host that was dialled.
 	Certificate *tls.Certificate
 	Authorities *x509.CertPool
+}
+
+// flags are those of the greeting.
+func (t *TLS) flags() byte {
+	switch {
+	case t == nil:
+		return 0
+	case t.Off:
+		return flagPlain
+	}
+	return flagTLS
+}
+
+// isPublic is false for loopback, link-local and private addresses, and for those that RFC 6598 shares among a provider's customers.
+func isPublic(a netip.Addr) bool {
+	shared := netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64}), 10)
+	return !a.IsLoopback() && !a.IsLinkLocalUnicast() && !a.IsPrivate() && !shared.Contains(a)
 }
 
 // tunnelBuffer is how much a tunnel moves at a time.
@@ -42,12 +68,13 @@ type tunnels struct {
 }
 
 func (t *tunnels) configure(given *TLS) error {
-	if given == nil {
-		return nil
-	}
+	given = cmp.Or(given, new(TLS))
 	t.open, t.config = map[net.Conn]struct{}{}, &tls.Config{MinVersion: tls.VersionTLS13, SessionTicketsDisabled: true, DynamicRecordSizingDisabled: true}
 	if (given.Certificate == nil) != (given.Authorities == nil) {
 		return core.Errorf(core.ErrInvalid, "TLS takes both a certificate and the authorities, or neither")
+	}
+	if given.Certificate != nil && given.Off {
+		return core.Errorf(core.ErrInvalid, "TLS is turned off, and has a certificate")
 	}
 	if given.Certificate != nil {
 		t.config.Certificates = []tls.Certificate{*given.Certificate}
@@ -63,38 +90,78 @@ func (t *tunnels) configure(given *TLS) error {
 	return err
 }
 
-// encrypt makes the TLS handshake, and puts a tunnel in place of the bootstrap connection.
+// encrypt puts a tunnel in place of the bootstrap connection.
 // It returns the bytes that tie the proofs of the token to this TLS session.
-func (b *bootstrap) encrypt(addr string) (binding []byte, err error) {
-	h, raw := b.host, b.conn
-	conn := tls.Server(raw, h.tunnels.config)
-	if b.dialed {
-		config := h.tunnels.config.Clone()
-		config.ServerName, _, _ = net.SplitHostPort(addr)
-		conn = tls.Client(raw, config)
-	}
-	err = conn.Handshake()
-	if op := new(net.OpError); oserr.HungUp(err) || errors.As(err, &op) && op.Op != "remote error" {
-		return nil, err
-	} else if err != nil {
-		return nil, core.Errorf(core.ErrAuth, "the TLS handshake failed: %w", err).Fix("check --tls-cert and --tls-ca on both sides")
-	}
-	state := conn.ConnectionState()
-	if binding, err = state.ExportKeyingMaterial("EXPORTER-Pinion-token", nil, 32); err != nil {
-		return nil, err
-	}
-	near, far, err := socketPair()
+func (b *bootstrap) encrypt() (binding []byte, err error) {
+	near, binding, err := b.tunnel(b.conn)
 	if err != nil {
-		return nil, core.Errorf(err, "make a socket pair for TLS: %w", err)
-	}
-	if control, err := raw.(*net.TCPConn).SyscallConn(); err == nil {
-		_ = control.Control(func(fd uintptr) { socket.SetTrafficClass(int(fd), h.cfg.Env.TrafficClass) })
+		return nil, err
 	}
 	b.mu.Lock()
 	b.conn = near
 	b.mu.Unlock()
-	h.tunnels.run(conn, far.(*net.UnixConn), 2*h.timeout)
 	return binding, context.Cause(b.ctx) // If it ended a moment ago, it interrupted only the old connection.
+}
+
+func (b *bootstrap) Encrypted() bool { return b.encrypted }
+
+// Encrypt has each side prove the handshake's secret over the new TLS session.
+func (b *bootstrap) Encrypt(ctx context.Context, raw net.Conn) (net.Conn, error) {
+	defer context.AfterFunc(ctx, func() { _ = raw.Close() })()
+	near, binding, err := b.tunnel(raw)
+	if err != nil {
+		_ = raw.Close()
+		return nil, err
+	}
+	proof := func(dialer bool) []byte {
+		mac := hmac.New(sha256.New, b.secret)
+		_, _ = fmt.Fprint(mac, "tunnel ", dialer, binding)
+		return mac.Sum(nil)
+	}
+	theirs := make([]byte, sha256.Size)
+	if _, err = near.Write(proof(b.dialed)); err == nil {
+		_, err = io.ReadFull(near, theirs)
+	}
+	if err == nil && !hmac.Equal(theirs, proof(!b.dialed)) {
+		err = core.Errorf(core.ErrAuth, "another process stands between the two peers")
+	}
+	if err != nil {
+		_ = near.Close()
+		return nil, err
+	}
+	return near, nil
+}
+
+// tunnel makes the TLS handshake, and returns the near end of a tunnel that then owns raw, and bytes that only this TLS session has.
+func (s *Session) tunnel(raw net.Conn) (near net.Conn, binding []byte, err error) {
+	h := s.host
+	conn := tls.Server(raw, h.tunnels.config)
+	if s.dialed {
+		config := h.tunnels.config.Clone()
+		config.ServerName = s.serverName
+		conn = tls.Client(raw, config)
+	}
+	err = conn.Handshake()
+	if op := new(net.OpError); oserr.HungUp(err) || errors.As(err, &op) && op.Op != "remote error" {
+		return nil, nil, err
+	} else if err != nil {
+		return nil, nil, core.Errorf(core.ErrAuth, "the TLS handshake failed: %w", err).Fix("check --tls-cert and --tls-ca on both sides")
+	}
+	state := conn.ConnectionState()
+	if binding, err = state.ExportKeyingMaterial("EXPORTER-Pinion-token", nil, 32); err != nil {
+		return nil, nil, err
+	}
+	near, far, err := socketPair()
+	if err != nil {
+		return nil, nil, core.Errorf(err, "make a socket pair for TLS: %w", err)
+	}
+	if tcp, ok := raw.(*net.TCPConn); ok {
+		if control, err := tcp.SyscallConn(); err == nil {
+			_ = control.Control(func(fd uintptr) { socket.SetTrafficClass(int(fd), h.cfg.Env.TrafficClass) })
+		}
+	}
+	h.tunnels.run(conn, far.(*net.UnixConn), 2*h.timeout)
+	return near, binding, nil
 }
 
 func socketPair() (near, far net.Conn, err error) {
@@ -102,6 +169,8 @@ func socketPair() (near, far net.Conn, err error) {
 	if err != nil {
 		return nil, nil, oserr.WithRemedy(err)
 	}
+	socket.MarkCloseOnFork(fds[0])
+	socket.MarkCloseOnFork(fds[1])
 	if near, err = socket.Conn(fds[0]); err != nil {
 		return nil, nil, errors.Join(err, unix.Close(fds[1]))
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/backoff"
+	"github.com/pinion-ps/pinion/core/socket"
 	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -126,6 +127,7 @@ func (d *Dir) Claim(ctx context.Context, rank, servers int) error {
 	if err != nil {
 		return core.Errorf(wire.ErrCheckpoint, "lock the files of server %d: %w", rank, err)
 	}
+	socket.CloseOnFork(f)
 	// A server that was killed a moment ago may not have gone yet.
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"sync"
 
@@ -69,6 +70,13 @@ type bootstrap struct {
 func (m *bootstrap) Dialed() bool                          { return m.request.Dialed }
 func (m *bootstrap) Secret() []byte                        { return m.request.Secret }
 func (m *bootstrap) Addrs() (local, remote netip.AddrPort) { return m.request.Local, m.request.Remote }
+
+func (m *bootstrap) Encrypted() bool { return m.request.Encrypted }
+
+func (m *bootstrap) Encrypt(_ context.Context, conn net.Conn) (net.Conn, error) {
+	_ = conn.Close()
+	return nil, core.Errorf(core.ErrUnavailable, "the connection to this peer is encrypted, and a plugin cannot encrypt further ones")
+}
 
 func (m *bootstrap) Trial(ctx context.Context, link core.Link) error {
 	return fabric.Trial(ctx, m, link)

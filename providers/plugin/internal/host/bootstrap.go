@@ -67,6 +67,9 @@ func (r *process) connect(ctx context.Context, with core.Meeting, relay bool) (c
 		ID: r.handshakes.last.Add(1), Dialed: with.Dialed(), Secret: with.Secret(), Within: protocol.Within(ctx), Relay: relay,
 	}
 	request.Local, request.Remote = with.Addrs()
+	if e, ok := with.(core.Encrypter); ok {
+		request.Encrypted = e.Encrypted()
+	}
 	r.handshakes.open.Store(request.ID, m)
 	made, err := r.await(ctx, request)
 	r.handshakes.open.Delete(request.ID)

@@ -30,6 +30,7 @@ func (w *wiring) open(inherited *[protocol.FdEnd]int, pool int) (err error) {
 	if err != nil {
 		return os.NewSyscallError("socketpair", err)
 	}
+	socket.MarkCloseOnFork(calls[0])
 	w.theirs = append(w.theirs, calls[1])
 	if w.calls, err = socket.Conn(calls[0]); err != nil {
 		return err
@@ -38,6 +39,7 @@ func (w *wiring) open(inherited *[protocol.FdEnd]int, pool int) (err error) {
 	if err != nil {
 		return os.NewSyscallError("socketpair", err)
 	}
+	socket.MarkCloseOnFork(lifeline[0])
 	w.lifeline, w.ours, w.theirs = lifeline[0], append(w.ours, lifeline[0]), append(w.theirs, lifeline[1])
 	for _, bell := range []*int{&w.pluginBell, &w.hostBell} {
 		if *bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {

@@ -111,6 +111,8 @@ type Meeting struct {
 	Secret []byte         `json:"secret"`
 	Within time.Duration  `json:"within_ns"` // 0 for no limit
 	Relay  bool           `json:"relay"`     // the peer's provider is a plugin too
+
+	Encrypted bool `json:"encrypted,omitempty"`
 }
 
 // Links are the rails to one peer.

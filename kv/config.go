@@ -62,10 +62,10 @@ type Config struct {
 	GPU *int
 
 	// Listen is where a scheduler or a server listens. The default is a free port:
-	// on loopback for a scheduler, and for a server on its route to the scheduler.
+	// on loopback for a scheduler, and for a server on all addresses, unless the whole job is on loopback.
 	Listen string
 
-	// Advertise is the host by which others reach a server, if not the one it listens on.
+	// Advertise is the host by which others reach a server, in place of all those that it listens on.
 	Advertise string
 
 	// Network narrows the path for tensors, and marks their packets.
@@ -80,7 +80,7 @@ type Config struct {
 	Token  string
 	NoAuth bool
 
-	// TLS, if set, encrypts every TCP connection; see [fabric.Config].
+	// TLS, if set, encrypts every TCP connection, or with Off none. By default those with a public address are.
 	TLS *fabric.TLS
 
 	// Metrics is the HOST:PORT at which Monitor serves metrics and health. Pprof adds Go's profiles there.
@@ -174,7 +174,7 @@ func (c *Config) newProcess(ctx context.Context, role wire.Role) (_ *process.Pro
 	case c.Metrics != "" && c.Monitor == nil:
 		return nil, core.Errorf(core.ErrUnavailable, "this program was built without metrics").Fix("set Config.Monitor to new(metrics.Monitor), of the package kv/metrics")
 	}
-	if _, err = process.InterfaceAddr(c.Interface); err != nil {
+	if _, err = process.InterfaceAddrs(c.Interface); err != nil {
 		return nil, err
 	}
 	if err = c.check(); err != nil {

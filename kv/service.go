@@ -50,7 +50,7 @@ func StartServer(ctx context.Context, cfg Config) (*Service, error) {
 func startServer(ctx context.Context, cfg Config, responds bool) (*Service, error) {
 	return startService(ctx, cfg, wire.Server, responds, func(s *Service) error {
 		return s.serve(ctx, func(scheduler control.Transport) (advertised string, err error) {
-			s.addr, advertised, err = s.server.Listen(ctx, server.Addresses{Listen: cfg.Listen, Advertise: cfg.Advertise, Interface: cfg.Interface}, scheduler, s.accept)
+			s.addr, advertised, err = s.server.Listen(ctx, s.addresses(), scheduler, s.accept)
 			return advertised, err
 		})
 	})
@@ -69,7 +69,7 @@ func Serve(ctx context.Context, cfg Config, workers int) (*Service, error) {
 			own = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), own.Port())
 		}
 		s.cfg.Scheduler = own.String()
-		return s.serve(ctx, func(control.Transport) (string, error) { return "", nil }) // It shares the scheduler's address.
+		return s.serve(ctx, func(control.Transport) (string, error) { return s.addresses().Shared(s.addr) })
 	})
 }
 
@@ -94,6 +94,10 @@ func startService(ctx context.Context, cfg Config, role wire.Role, responds bool
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
+}
+
+func (s *Service) addresses() server.Addresses {
+	return server.Addresses{Listen: s.cfg.Listen, Advertise: s.cfg.Advertise, Interface: s.cfg.Interface}
 }
 
 func (s *Service) schedule(ctx context.Context, workers, servers int) error {
@@ -125,11 +129,15 @@ func (s *Service) serve(ctx context.Context, listen func(control.Transport) (str
 // accept sends a caller to the scheduler or the server.
 func (s *Service) accept(caller fabric.Caller) (fabric.Welcome, error) {
 	var hello wire.Hello
+	scheduler := s.scheduler
+	if scheduler == nil {
+		scheduler = s.server.Member.Leading()
+	}
 	switch err := json.Unmarshal(caller.Info, &hello); {
 	case err != nil:
 		return fabric.Welcome{}, wire.Malformed("hello")
-	case hello.To == wire.Scheduler && s.scheduler != nil:
-		return fabric.Welcome{Handler: s.scheduler, Name: "a process", Info: wire.JSON(s.greeting)}, nil
+	case hello.To == wire.Scheduler && scheduler != nil:
+		return fabric.Welcome{Handler: scheduler, Name: "a process", Info: wire.JSON(s.greeting)}, nil
 	case hello.To == wire.Scheduler:
 		return fabric.Welcome{}, errors.New("this is a server, not the scheduler: check --scheduler")
 	case s.server == nil:

@@ -92,7 +92,7 @@ func (p program) server() *cobra.Command {
 			return service.Server(ctx, cfg, p.out())
 		}, "scheduler"),
 	}
-	cmd.Flags().Var(&listen, "listen", "the HOST:PORT to listen on (default: a free port on the route to the scheduler)")
+	cmd.Flags().Var(&listen, "listen", "the HOST:PORT to listen on (default: a free port on all addresses)")
 	cmd.Flags().Var(&rank, "rank", "this server's rank `R`, from 0 (default: the launcher's, or the scheduler chooses)")
 	cmd.Flags().BoolVar(&perNode, "per-numa-node", false, "run a server on each NUMA node of this host, with ranks and ports counted on")
 	job.AddSize(cmd.Flags(), true)

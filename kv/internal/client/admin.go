@@ -25,7 +25,7 @@ func DialAdmin(ctx context.Context, m *control.Member, rank int, at wire.ServerA
 	if m.Role == wire.Server {
 		hello.From = wire.Server
 	}
-	peer, err := m.Node.Dial(ctx, m.ServerAddr(at.Addr), fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
+	peer, err := m.DialServer(ctx, at, fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
 	if err != nil {
 		return Admin{}, err
 	}

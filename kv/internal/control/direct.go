@@ -25,12 +25,43 @@ const (
 	mentionAfter = time.Second
 )
 
-// direct is the [Transport] to Pinion's own scheduler.
+// direct is the [Transport] to one scheduler.
 type direct struct {
 	member *Member
+	to     *wire.ServerAddr // if the scheduler is an elected server
+
+	events sync.Mutex      // held while the member is told of one, so that none follows supersede
+	life   context.Context // ends at supersede, and with the process
+	end    context.CancelFunc
 
 	mu   sync.Mutex // also keeps states in order on the connection
 	peer *fabric.Peer
+}
+
+func newDirect(m *Member, to *wire.ServerAddr) *direct {
+	t := &direct{member: m, to: to}
+	t.life, t.end = context.WithCancel(m.Life)
+	return t
+}
+
+// tell passes an event on to the member, unless another scheduler has taken this one's place.
+func (t *direct) tell(event func()) {
+	t.events.Lock()
+	defer t.events.Unlock()
+	if t.life.Err() == nil {
+		event()
+	}
+}
+
+// supersede leaves the connection for the scheduler to close. One that has yet to learn
+// of its successor would otherwise tell the other members that this one was lost.
+func (t *direct) supersede(why error) {
+	t.tell(func() {
+		t.end()
+		if t.member.View().Link.State == session.Up {
+			t.member.Disconnected(why)
+		}
+	})
 }
 
 func checkAddr(ctx context.Context, addr string) error {
@@ -52,17 +83,23 @@ type directConn struct {
 }
 
 // connect makes one attempt.
-func (t *direct) connect(ctx context.Context) error {
+func (t *direct) connect(ctx context.Context) (err error) {
 	m, conn := t.member, directConn{t, make(chan struct{})}
 	defer close(conn.ready)
-	peer, err := m.Node.Dial(ctx, m.Scheduler, fabric.DialOptions{Handler: conn, Name: "the scheduler", Info: wire.JSON(wire.Hello{To: wire.Scheduler}), Control: true})
+	opts := fabric.DialOptions{Handler: conn, Name: "the scheduler", Info: wire.JSON(wire.Hello{To: wire.Scheduler}), Control: true}
+	var peer *fabric.Peer
+	if t.to == nil {
+		peer, err = m.Node.Dial(ctx, m.Scheduler, opts)
+	} else {
+		peer, err = m.DialServer(ctx, *t.to, opts)
+	}
 	if err != nil {
 		return err
 	}
 	t.mu.Lock()
 	t.peer = peer
 	t.mu.Unlock()
-	m.Connected()
+	t.tell(m.Connected)
 	return nil
 }
 
@@ -99,9 +136,29 @@ func (t *direct) dial(ctx context.Context, deadline time.Time) error {
 	}
 }
 
+// redial tries until it has connected, or has no more cause to.
+func (t *direct) redial() {
+	m, start, mention := t.member, time.Now(), sync.Once{}
+	for pauses := session.Redial(); t.life.Err() == nil; _ = pauses.Sleep(t.life) {
+		err := t.connect(t.life)
+		if err == nil {
+			return
+		}
+		t.tell(func() {
+			m.Hindered(err, errors.Is(err, core.ErrAuth) || errors.Is(err, core.ErrVersion))
+			if time.Since(start) > mentionAfter {
+				mention.Do(func() { m.Logger.Info("waiting for the scheduler", "cause", err) })
+			}
+		})
+	}
+}
+
 func (t *direct) Push() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.peer == nil {
+		return // Connecting sends the state.
+	}
 	_ = t.peer.Post(fabric.Message{Payload: t.member.View().State.Encode()}) // If the connection has broken, Down follows.
 	t.peer.Push()
 }
@@ -122,7 +179,7 @@ func (c directConn) Message(p *fabric.Peer, d *fabric.Delivery) {
 	if update, err := wire.ParseUpdate(d.Payload); err != nil {
 		p.Abort(err)
 	} else {
-		c.member.Receive(update)
+		c.tell(func() { c.member.Receive(update) })
 	}
 }
 
@@ -130,11 +187,9 @@ func (c directConn) Down(_ *fabric.Peer, err error) {
 	m := c.member
 	m.Spawn(func() {
 		<-c.ready // A connection can break before Dial has returned it.
-		m.Disconnected(err)
-		for pauses := session.Redial(); pauses.Sleep(m.Life) == nil; {
-			if c.connect(m.Life) == nil {
-				return
-			}
+		c.tell(func() { m.Disconnected(err) })
+		if pauses := session.Redial(); pauses.Sleep(c.life) == nil {
+			c.redial()
 		}
 	})
 }

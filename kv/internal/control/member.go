@@ -1,7 +1,7 @@
 // Package control runs the state machines of package membership on real connections and a real clock.
 //
 // A [Member] is a process's side, and a [Scheduler] the other. Their messages travel over a [Transport]:
-// a TCP connection to Pinion's own scheduler, or keys in etcd.
+// a TCP connection to a scheduler at a fixed address, or to the server that a [Directory] says is elected.
 package control
 
 import (
@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -53,9 +52,6 @@ type Transport interface {
 	Close()
 }
 
-// A Dialer makes a member's transport, and returns when the other end has answered. With a size, the process may become the scheduler.
-type Dialer func(ctx context.Context, m *Member, size *wire.Size) (Transport, error)
-
 // A Member is a process's dealings with the scheduler. It is safe for concurrent use.
 type Member struct {
 	*process.Process
@@ -91,10 +87,10 @@ func NewMember(p *process.Process, cfg Config, state wire.MemberState) *Member {
 }
 
 // Dial tries until the deadline, because a job's processes start in any order. With a size, this process may become the scheduler in etcd.
-func (m *Member) Dial(ctx context.Context, deadline time.Time, size *wire.Size) (err error) {
+func (m *Member) Dial(ctx context.Context, deadline time.Time, size *wire.Size) error {
 	switch {
 	case !InEtcd(m.Scheduler):
-		t := &direct{member: m}
+		t := newDirect(m, nil)
 		m.Transport = t
 		return t.dial(ctx, deadline)
 	case m.Etcd == nil:
@@ -102,11 +98,14 @@ func (m *Member) Dial(ctx context.Context, deadline time.Time, size *wire.Size) 
 	}
 	ctx, cancel := context.WithDeadlineCause(ctx, deadline, wire.ErrJoinTimeout)
 	defer cancel()
-	m.Transport, err = m.Etcd(ctx, m, size)
+	directory, err := m.Etcd(ctx, m, size != nil)
+	if err == nil {
+		m.Transport = &elected{Directory: directory, member: m, size: size}
+	}
 	return err
 }
 
-// Start announces the process to the scheduler. A server gives the address at which it listens.
+// Start announces the process to the scheduler. A server gives its offer of addresses.
 func (m *Member) Start(addr string) {
 	m.Apply(func(sm *membership.Member) membership.MemberActions {
 		sm.State.Server.Addr, m.started = addr, true
@@ -114,7 +113,7 @@ func (m *Member) Start(addr string) {
 	})
 }
 
-// Close fails all that waits.
+// Close is called once the process has stopped, and fails all that waits.
 func (m *Member) Close() {
 	if m.Transport != nil {
 		m.Transport.Close()
@@ -187,6 +186,11 @@ func (m *Member) Connected() { m.Apply((*membership.Member).Connected) }
 // Disconnected is for the transport.
 func (m *Member) Disconnected(why error) {
 	m.Apply(func(sm *membership.Member) membership.MemberActions { return sm.Disconnected(time.Now(), why) })
+}
+
+// Hindered is for the transport and its directory.
+func (m *Member) Hindered(why error, lasting bool) {
+	m.Apply(func(sm *membership.Member) membership.MemberActions { return sm.Hindered(why, lasting) })
 }
 
 // Receive is for the transport.
@@ -286,20 +290,4 @@ func (m *Member) Barrier(ctx context.Context, scopes ...wire.Scope) error {
 		return core.Errorf(wire.ErrMismatch, "worker %d and worker %d are out of step: one is at a barrier, and the other is comparing keys", dissent.FirstRank, dissent.Rank)
 	}
 	return err
-}
-
-// ServerAddr completes the address that a server gave the scheduler; see [wire.ServerState].
-func (m *Member) ServerAddr(addr string) string {
-	_, scheduler, _ := m.Transport.Route()
-	if addr == "" {
-		return scheduler.String()
-	}
-	if at, err := netip.ParseAddrPort(addr); err == nil && at.Addr().Zone() != "" && scheduler.Addr().Zone() != "" {
-		// The zone in addr is the name that the server's own host has for the link, which means nothing here.
-		return netip.AddrPortFrom(at.Addr().WithZone(scheduler.Addr().Zone()), at.Port()).String()
-	}
-	if host, port, err := net.SplitHostPort(addr); err == nil && host == "" {
-		return net.JoinHostPort(scheduler.Addr().String(), port)
-	}
-	return addr
 }

@@ -12,15 +12,6 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// A Remote is the scheduler's connection to one member. Its methods must not block, nor call the scheduler.
-type Remote interface {
-	Send(wire.Update)
-	SetName(name string)
-
-	// Where completes the member's name in errors.
-	Where() string
-}
-
 // A Scheduler runs the state machine of that name. It is safe for concurrent use.
 type Scheduler struct {
 	// Started is closed when the first generation has started. Ended then gets one value, when
@@ -29,13 +20,14 @@ type Scheduler struct {
 	Ended   chan error
 
 	logger *slog.Logger
+	life   context.Context // once it ends, the members are not lost, and must not be told so
 	fail   context.CancelCauseFunc
 
 	mu      sync.Mutex
 	machine *membership.Scheduler // nil once it is closed
 	alarm   process.Alarm
-	conns   map[Remote]membership.Conn
-	remotes map[membership.Conn]Remote
+	conns   map[*fabric.Peer]membership.Conn
+	peers   map[membership.Conn]*fabric.Peer
 	last    membership.Conn
 }
 
@@ -43,8 +35,8 @@ type Scheduler struct {
 func NewScheduler(p *process.Process, cfg membership.SchedulerConfig) *Scheduler {
 	cfg.ID, cfg.Grace = p.Node.Identity(), p.PeerTimeout
 	s := &Scheduler{
-		Started: make(chan struct{}), Ended: make(chan error, 1), logger: p.Logger, fail: p.Fail,
-		machine: membership.NewScheduler(cfg, time.Now()), conns: map[Remote]membership.Conn{}, remotes: map[membership.Conn]Remote{},
+		Started: make(chan struct{}), Ended: make(chan error, 1), logger: p.Logger, life: p.Life, fail: p.Fail,
+		machine: membership.NewScheduler(cfg, time.Now()), conns: map[*fabric.Peer]membership.Conn{}, peers: map[membership.Conn]*fabric.Peer{},
 	}
 	s.alarm.Ring = func() { s.apply(func() membership.Actions { return s.machine.Tick(time.Now()) }) }
 	s.alarm.Ring()
@@ -59,21 +51,24 @@ func (s *Scheduler) Close() {
 	s.alarm.Set(time.Time{})
 }
 
-// apply gives the state machine one event, and carries out its actions.
-func (s *Scheduler) apply(event func() membership.Actions) {
+// apply gives the state machine one event, and carries out its actions. It reports false if the scheduler is closed.
+func (s *Scheduler) apply(event func() membership.Actions) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.machine == nil {
-		return
+	if s.machine == nil || s.life.Err() != nil {
+		return false
 	}
 	out := event()
 	s.alarm.Set(s.machine.Deadline())
 	writeLogs(s.logger, out.Logs)
 	for conn, name := range out.Names {
-		s.remotes[conn].SetName(name)
+		s.peers[conn].SetName(name)
 	}
 	for _, send := range out.Sends {
-		s.remotes[send.To].Send(send.Update)
+		p := s.peers[send.To]
+		if err := p.Post(fabric.Message{Payload: send.Encode()}); err != nil && p.Err() == nil {
+			p.Abort(err)
+		}
 	}
 	if out.Started {
 		close(s.Started)
@@ -84,27 +79,17 @@ func (s *Scheduler) apply(event func() membership.Actions) {
 	if out.Failure != nil {
 		s.fail(out.Failure)
 	}
+	return true
 }
 
-// Receive takes a member's latest state.
-func (s *Scheduler) Receive(from Remote, state wire.MemberState) {
-	s.apply(func() membership.Actions {
-		if s.conns[from] == 0 {
-			s.last++
-			s.conns[from], s.remotes[s.last] = s.last, from
-		}
-		return s.machine.Receive(time.Now(), s.conns[from], from.Where(), state)
-	})
-}
-
-// Disconnected ends a connection. The error says how the process went.
-func (s *Scheduler) Disconnected(r Remote, why error) {
-	s.apply(func() membership.Actions {
-		conn := s.conns[r]
-		delete(s.conns, r)
-		delete(s.remotes, conn)
-		return s.machine.Disconnected(time.Now(), conn, why)
-	})
+// Resign is Close for a process that goes on. It ends the members' connections, so that they look for the successor.
+func (s *Scheduler) Resign() {
+	s.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for p := range s.conns {
+		p.Leave()
+	}
 }
 
 // Missing is the error of a job that has not started within the timeout.
@@ -117,27 +102,32 @@ func (s *Scheduler) Missing(timeout time.Duration) error {
 	return membership.JoinTimeout(timeout, roster.MissingServers, roster.MissingWorkers)
 }
 
-// Message implements [fabric.Handler], for the members that connect directly.
+// Message implements [fabric.Handler], and takes a member's latest state.
 func (s *Scheduler) Message(p *fabric.Peer, d *fabric.Delivery) {
-	if state, err := wire.ParseMemberState(d.Payload); err != nil || len(d.Windows) > 0 {
+	state, err := wire.ParseMemberState(d.Payload)
+	if err != nil || len(d.Windows) > 0 {
 		p.Abort(wire.Malformed("control message"))
-	} else {
-		s.Receive(peerRemote{p}, state)
+		return
+	}
+	open := s.apply(func() membership.Actions {
+		if s.conns[p] == 0 {
+			s.last++
+			s.conns[p], s.peers[s.last] = s.last, p
+		}
+		_, remote := p.Addrs()
+		return s.machine.Receive(time.Now(), s.conns[p], "at "+remote.String(), state)
+	})
+	if !open {
+		p.Leave()
 	}
 }
 
-// Down implements [fabric.Handler].
-func (s *Scheduler) Down(p *fabric.Peer, err error) { s.Disconnected(peerRemote{p}, err) }
-
-type peerRemote struct{ *fabric.Peer }
-
-func (r peerRemote) Send(u wire.Update) {
-	if err := r.Post(fabric.Message{Payload: u.Encode()}); err != nil && r.Err() == nil {
-		r.Abort(err)
-	}
-}
-
-func (r peerRemote) Where() string {
-	_, remote := r.Addrs()
-	return "at " + remote.String()
+// Down implements [fabric.Handler]. The error says how the process went.
+func (s *Scheduler) Down(p *fabric.Peer, why error) {
+	s.apply(func() membership.Actions {
+		conn := s.conns[p]
+		delete(s.conns, p)
+		delete(s.peers, conn)
+		return s.machine.Disconnected(time.Now(), conn, why)
+	})
 }

@@ -66,6 +66,20 @@ func (m *Member) Disconnected(now time.Time, why error) (out MemberActions) {
 	return out
 }
 
+// Hindered follows a failure to find or to reach a scheduler. A lasting one, which no retry mends, ends
+// a join that has not begun. Otherwise it only becomes part of the error of a wait that runs out.
+func (m *Member) Hindered(why error, lasting bool) MemberActions {
+	switch state := m.Link.State; {
+	case state == session.Connecting && lasting:
+		m.refusal = why
+	case state == session.Connecting:
+		m.Link.Cause = why
+	case lasting && (state == session.Reconnecting || state == session.Unreachable):
+		m.Link.Cause = core.Errorf(core.ErrPeerLost, "the scheduler has gone: %w", why)
+	}
+	return MemberActions{}
+}
+
 // Tick is due at Link.Deadline.
 func (m *Member) Tick(now time.Time) MemberActions {
 	m.Link.Tick(now)

@@ -23,7 +23,7 @@ func (s *Scheduler) Roster() *wire.Roster {
 	r.Servers = make([]wire.ServerAddr, len(servers))
 	for rank, m := range servers {
 		if m != nil {
-			r.Servers[rank].Addr = m.Server.Addr
+			r.Servers[rank].Addr = wire.ShareOfOffer(m.Server.Addr, len(servers))
 		}
 		if m != nil && m.rank >= 0 && m.Server.Assigned != 0 {
 			r.Servers[rank].ID = m.ID

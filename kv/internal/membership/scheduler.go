@@ -43,7 +43,7 @@ type SchedulerConfig struct {
 	// JoinTimeout, if set, is how long the servers have to come together for the first time.
 	JoinTimeout time.Duration
 
-	// Patient has a process wait for a rank that is taken. It is for etcd, where a death is slow to show.
+	// Patient has a process wait for a rank that is taken. It is for an elected scheduler, whose members may be replaced at any moment.
 	Patient bool
 }
 
@@ -343,7 +343,7 @@ func (s *Scheduler) announce() {
 				s.recallDeparture(m)
 			}
 			for _, server := range s.serversOf(m) {
-				u.Servers.List = append(u.Servers.List, wire.ServerAddr{ID: server.ID, Addr: server.Server.Addr})
+				u.Servers.List = append(u.Servers.List, wire.ServerAddr{ID: server.ID, Addr: wire.ShareOfOffer(server.Server.Addr, s.size.Servers)})
 			}
 		}
 		s.send(m, u)

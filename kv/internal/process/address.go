@@ -1,6 +1,7 @@
 package process
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -32,9 +33,27 @@ func (p *Process) Reachable(ctx context.Context, listen string) string {
 
 const rdmaClassDir = "/sys/class/infiniband"
 
-// InterfaceAddr checks the value of --interface, and returns the first address that it
-// names, IPv4 if it can. That is invalid if it names none, but only RDMA devices.
-func InterfaceAddr(list string) (found netip.Addr, err error) {
+// HostAddrs lists the addresses at which other hosts may reach this one. The first is route, unless that is
+// loopback, and the second is of the other family, so that a list that must be cut short still has both.
+func HostAddrs(route netip.Addr) (found []netip.Addr) {
+	if route.IsValid() && !route.IsLoopback() {
+		found = append(found, route)
+	}
+	addresses, _ := netif.Addresses() // Where netlink is forbidden, the route has to do.
+	for _, a := range addresses {
+		if ip := a.Prefix.Addr(); ip.IsGlobalUnicast() && !a.Down && !slices.Contains(found, ip) {
+			found = append(found, ip)
+		}
+	}
+	if i := slices.IndexFunc(found, func(ip netip.Addr) bool { return ip.Is4() != found[0].Is4() }); i > 1 {
+		found[1], found[i] = found[i], found[1]
+	}
+	return found
+}
+
+// InterfaceAddrs checks the value of --interface, and returns the addresses that it names, best first.
+// There are none if it names only RDMA devices.
+func InterfaceAddrs(list string) (found []netip.Addr, err error) {
 	terms := netif.Terms(list)
 	if len(terms) == 0 {
 		return found, nil
@@ -45,7 +64,7 @@ func InterfaceAddr(list string) (found netip.Addr, err error) {
 	}
 	names := rdmaNames()
 	for _, term := range terms {
-		addr, known := choose(addresses, term)
+		addrs, known := choose(addresses, term)
 		if !known && !slices.Contains(names, term) {
 			for _, a := range addresses {
 				names = append(names, a.Names()...)
@@ -54,32 +73,35 @@ func InterfaceAddr(list string) (found netip.Addr, err error) {
 			return found, core.Errorf(core.ErrInvalid, "this host has no RDMA device %q, and no such interface, alias or subnet with an address", term).
 				Fix("give --interface one of: %s", strings.Join(slices.Compact(names), ", "))
 		}
-		if !found.IsValid() {
-			found = addr
-		}
+		found = append(found, slices.DeleteFunc(addrs, func(ip netip.Addr) bool { return slices.Contains(found, ip) })...)
 	}
 	return found, nil
 }
 
-// choose prefers an interface's own address to that of a VLAN or bond above it, and to
-// an alias's. A term with only link-local addresses is known, and gives none.
-func choose(addresses []netif.Address, term string) (best netip.Addr, known bool) {
-	bestScore := -1
+// choose gives a term's own addresses, or if it has none those of a VLAN or bond above it. IPv4 comes first,
+// and an alias's after its interface's. A term with only link-local addresses is known, and gives none.
+func choose(addresses []netif.Address, term string) (found []netip.Addr, known bool) {
+	var own, above []netif.Address
 	for _, a := range addresses {
-		if !a.Is(term) && !slices.Contains(a.Below, term) {
-			continue
-		}
-		ip, score := a.Prefix.Addr(), 0
-		for _, good := range []bool{a.Is(term), ip.Is4(), a.Alias == ""} {
-			if score *= 2; good {
-				score++
-			}
-		}
-		if known = true; score > bestScore && !ip.IsLinkLocalUnicast() {
-			best, bestScore = ip, score
+		known = known || a.Is(term) || slices.Contains(a.Below, term)
+		switch {
+		case a.Prefix.Addr().IsLinkLocalUnicast():
+		case a.Is(term):
+			own = append(own, a)
+		case slices.Contains(a.Below, term):
+			above = append(above, a)
 		}
 	}
-	return best, known
+	if own == nil {
+		own = above
+	}
+	slices.SortStableFunc(own, func(a, b netif.Address) int {
+		return cmp.Or(cmp.Compare(a.Prefix.Addr().BitLen(), b.Prefix.Addr().BitLen()), cmp.Compare(a.Alias, b.Alias))
+	})
+	for _, a := range own {
+		found = append(found, a.Prefix.Addr())
+	}
+	return found, known
 }
 
 // rdmaNames lists the RDMA devices, and their ports as mlx5_0:1.

@@ -1,12 +1,11 @@
 package wire
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
+	"strings"
 	"time"
 
-	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 )
 
@@ -54,8 +53,6 @@ func (e Epoch) String() string { return fmt.Sprintf("%d.%d", e.Term(), uint32(e)
 // A MemberState is all that a process has to tell the scheduler. It is sent whole at each change, so
 // a scheduler that has just started learns the job from its members, and stores nothing itself.
 type MemberState struct {
-	Version int `json:"version"` // set by Encode
-
 	ID   string `json:"id"` // of this start of the process
 	Role Role   `json:"role"`
 	Host string `json:"host,omitempty"`
@@ -89,8 +86,8 @@ type MemberState struct {
 
 // A ServerState is the part of a MemberState that only servers have.
 type ServerState struct {
-	// Addr is where it listens. With no host, it is on the scheduler's host.
-	// Empty, it shares the scheduler's port too.
+	// Addr is its offer: the addresses at which it may be reached, best first, between spaces.
+	// One with no host is on the scheduler's host, wherever the reader has found that.
 	Addr     string `json:"addr,omitempty"`
 	Responds bool   `json:"responds,omitempty"`
 	Durable  bool   `json:"durable,omitempty"`
@@ -114,6 +111,34 @@ type ServerState struct {
 
 	// Blind is that of its last Assignment.
 	Blind bool `json:"blind,omitempty"`
+}
+
+// SchedulersAddr stands in an offer for the scheduler's own host and port.
+const SchedulersAddr = ":0"
+
+// MaxOffered limits the addresses of an offer, and maxOffer its bytes.
+const (
+	MaxOffered = 32
+	maxOffer   = 2 << 10
+)
+
+// Offer joins as many addresses as a [ServerState] holds.
+func Offer(addrs ...string) string {
+	return shorten(strings.Join(addrs[:min(len(addrs), MaxOffered)], " "), maxOffer)
+}
+
+// ShareOfOffer keeps as much of an offer as lets one message list so many servers.
+func ShareOfOffer(offer string, servers int) string {
+	const rest, entry = 6 << 10, 48 // of the message, and of each server's JSON
+	return shorten(offer, (fabric.MaxMessage-rest)/servers-entry)
+}
+
+// shorten drops addresses from the end, but never the first.
+func shorten(offer string, limit int) string {
+	for len(offer) > limit && strings.Contains(offer, " ") {
+		offer = offer[:strings.LastIndexByte(offer, ' ')]
+	}
+	return offer
 }
 
 // A LogID names the logs that so many servers have written together.
@@ -191,8 +216,6 @@ const (
 
 // An Update is a message from the scheduler. Receiving the same one twice does no harm.
 type Update struct {
-	Version int `json:"version"` // set by Encode
-
 	Refusal    *Failure       `json:"refusal,omitempty"`
 	Term       Epoch          `json:"term,omitempty"` // for a server to acknowledge
 	Placement  *Placement     `json:"placement,omitempty"`
@@ -306,42 +329,31 @@ func JSON(v any) []byte {
 	return text
 }
 
-// Encode adds the version, because the message may go through etcd, where no handshake has compared versions.
-func (s MemberState) Encode() []byte {
-	s.Version = fabric.ProtocolVersion
-	return JSON(s)
-}
+// Encode gives the message.
+func (s MemberState) Encode() []byte { return JSON(s) }
 
-// Encode adds the version, as for a MemberState.
-func (u Update) Encode() []byte {
-	u.Version = fabric.ProtocolVersion
-	return JSON(u)
-}
+// Encode gives the message.
+func (u Update) Encode() []byte { return JSON(u) }
 
-// checkMessage names another version first, since a message of that version may look malformed.
-func checkMessage(text []byte, version int, valid bool) error {
-	switch {
-	case version != fabric.ProtocolVersion && json.Valid(text):
-		return core.Errorf(core.ErrVersion, "the job's processes speak versions %d and %d of the protocol", cmp.Or(version, 1), fabric.ProtocolVersion).
-			Fix("run the same release of Pinion in every process of the job")
-	case !valid:
+func checkMessage(valid bool) error {
+	if !valid {
 		return Malformed("control message")
 	}
 	return nil
 }
 
-// maxName limits an identity, a host's name and an address.
+// maxName limits an identity and a host's name.
 const maxName = 300
 
 // ParseMemberState decodes and checks a message to the scheduler.
 func ParseMemberState(text []byte) (s MemberState, err error) {
 	valid := json.Unmarshal(text, &s) == nil && s.ID != "" &&
-		max(len(s.ID), len(s.Host), len(s.Server.Addr), len(s.Server.Latest.ID), len(s.Origin.ID), len(s.Server.Log.Origin.ID)) <= maxName &&
-		len(s.Generation.Ranks) <= MaxWorkers/8 && (s.Size == nil || s.Size.Valid() && (s.Rank != nil || s.Role == Client))
+		max(len(s.ID), len(s.Host), len(s.Server.Latest.ID), len(s.Origin.ID), len(s.Server.Log.Origin.ID)) <= maxName &&
+		len(s.Server.Addr) <= maxOffer && len(s.Generation.Ranks) <= MaxWorkers/8 && (s.Size == nil || s.Size.Valid() && (s.Rank != nil || s.Role == Client))
 	for _, a := range s.Barriers {
 		valid = valid && max(len(a.Values[0]), len(a.Values[1])) <= MaxBarrierValue
 	}
-	return s, checkMessage(text, s.Version, valid)
+	return s, checkMessage(valid)
 }
 
 // ParseUpdate decodes and checks a message from the scheduler.
@@ -353,5 +365,5 @@ func ParseUpdate(text []byte) (u Update, err error) {
 	valid = valid && (u.Servers == nil || len(u.Servers.List) >= 1 && len(u.Servers.List) <= MaxServers) &&
 		(u.Assignment == nil || u.Assignment.Log.Servers >= 0 && u.Assignment.Log.Servers <= MaxServers) &&
 		(u.Departure == nil || u.Departure.Why != nil) && (u.Barrier == nil || u.Barrier.Scope <= Scopes)
-	return u, checkMessage(text, u.Version, valid)
+	return u, checkMessage(valid)
 }

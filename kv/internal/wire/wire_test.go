@@ -1,8 +1,9 @@
 package wire
 
 import (
-	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -48,15 +49,16 @@ func TestFailuresKeepTheirKindAndRemedy(t *testing.T) {
 	require.ErrorIs(t, (&Failure{Code: 200}).Err(), core.ErrRefused)
 }
 
-func TestAnotherVersionIsRefusedWithBoth(t *testing.T) {
-	for text, version := range map[string]int{`{"id":"a","role":"worker"}`: 1, `{"version":9,"role":[]}`: 9} {
-		_, errState := ParseMemberState([]byte(text))
-		_, errUpdate := ParseUpdate([]byte(text))
-		for _, err := range []error{errState, errUpdate} {
-			require.ErrorIs(t, Fail(err).Err(), core.ErrVersion)
-			require.ErrorContains(t, err, fmt.Sprintf("versions %d and %d", version, fabric.ProtocolVersion))
-		}
+func TestTheOffersOfAnyJobFitAMessage(t *testing.T) {
+	offer := Offer(slices.Repeat([]string{"[2001:db8:1111:2222:3333:4444:5555:6666]:65535", "192.168.100.100:65535"}, 100)...)
+	_, err := ParseMemberState(MemberState{ID: "a", Server: ServerState{Addr: offer}}.Encode())
+	require.NoError(t, err)
+	for _, servers := range []int{1, 40, MaxServers} {
+		list := slices.Repeat([]ServerAddr{{ID: strings.Repeat("I", 26), Addr: ShareOfOffer(offer, servers)}}, servers)
+		members := slices.Repeat([]RosterWorker{{Rank: MaxWorkers, Host: strings.Repeat("h", 64)}}, 64)
+		require.Less(t, len(Update{Roster: &Roster{Servers: list, Members: members}}.Encode()), fabric.MaxMessage, servers)
 	}
+	require.Equal(t, offer, ShareOfOffer(offer, 16))
 }
 
 func FuzzRequest(f *testing.F) {
@@ -119,12 +121,12 @@ func FuzzControl(f *testing.F) {
 			require.True(t, m.Index >= 0 && m.Index < m.Size && m.Generation != 0)
 		}
 		if s, err := ParseMemberState(b); err != nil {
-			require.True(t, errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), err)
+			require.ErrorIs(t, err, core.ErrProtocol)
 		} else {
 			require.True(t, s.Size == nil || s.Size.Groups > 0 && (s.Rank != nil || s.Role == Client))
 		}
 		if n, err := ParseUpdate(b); err != nil {
-			require.True(t, errors.Is(err, core.ErrProtocol) || errors.Is(err, core.ErrVersion), err)
+			require.ErrorIs(t, err, core.ErrProtocol)
 		} else {
 			require.True(t, n.Placement == nil || n.Placement.Size.Groups > 0)
 			require.True(t, n.Servers == nil || len(n.Servers.List) > 0)

@@ -3,7 +3,7 @@ import pytest
 import fserver_lib
 import pinion
 from fserver_lib._variables import read
-from support import launch, script, started
+from support import launch, reserved_port, script, started
 
 JOB = {"DMLC_PS_ROOT_URI": "10.0.0.1", "DMLC_PS_ROOT_PORT": "8123", "DMLC_NUM_WORKER": "2", "DMLC_NUM_SERVER": "1"}
 
@@ -88,6 +88,22 @@ def test_groups_pair_by_gpu_without_torch():
     assert [out for out, _ in launch(source, places, DMLC_GROUP_SIZE=2, DMLC_ENABLE_RDMA=0)[:2]] == ["4\n", "15\n"]
 
 
+def test_servers_that_are_given_one_port_and_another_hosts_address():
+    source = """
+        import sys
+        sys.modules["torch"] = None
+        import fserver_lib as f, fserver_lib._calls as calls
+        f.init()
+        print(getattr(calls._node, "address", "").rpartition(":")[2])
+        f.stop()
+    """
+    places = [{"DMLC_ROLE": role} for role in ("server", "server", "worker")]
+    with reserved_port() as port:
+        results = launch(source, places, servers=2, DMLC_INTERFACE="AUTO", DMLC_NODE_HOST="no..such.invalid", DMLC_PORT=port)
+    ports = {int(out) for out, _ in results[:2]}
+    assert len(ports) == 2 and port in ports
+
+
 def test_faults_are_exceptions(monkeypatch):
     with pytest.raises(pinion.ClosedError, match="init"):
         fserver_lib.get_batch()
@@ -131,6 +147,9 @@ def test_faults_are_exceptions(monkeypatch):
         ({"DMLC_GROUP_SIZE": "8", "DMLC_NODE_RANK": "2", "STEPMESH_GPU": "5", "DMLC_RANK_OFFSET": "-4"}, "10.0.0.1:8123", {"rank": 17}),
         ({"DMLC_GROUP_SIZE": "8", "DMLC_NODE_RANK": "1", "STEPMESH_GPU": "5", "DMLC_INSTANCE_ID": "2"}, "10.0.0.1:8123", {"rank": 10}),
         ({"DMLC_NODE_HOST": "10.0.0.2 ", "DMLC_PORT": "9000"}, "10.0.0.1:8123", {"advertise": "10.0.0.2", "listen": ":9000"}),
+        ({"DMLC_NODE_HOST": "10.0.0.1", "DMLC_INTERFACE": "auto"}, "10.0.0.1:8123", {}),
+        ({"DMLC_NODE_HOST": "10.0.0.1", "DMLC_INTERFACE": "AUTO"}, "10.0.0.1:8123", {}),
+        ({"DMLC_NODE_HOST": "10.0.0.2", "DMLC_INTERFACE": "eth0"}, "10.0.0.1:8123", {"advertise": "10.0.0.2", "interface": "eth0"}),
         (
             {"DMLC_ROLE": "worker", "DMLC_INTERFACE": "bond0", "PS_VERBOSE": "1"},
             "10.0.0.1:8123",

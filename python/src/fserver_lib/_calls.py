@@ -44,6 +44,16 @@ def _select_gpu(gpu: int | None) -> int | None:
     return gpu
 
 
+def _responder(scheduler: str, settings: dict[str, Any]) -> pinion.Responder:
+    """Listen on DMLC_PORT if that can be had, and otherwise on any port. The servers of a host are often all given the same."""
+    try:
+        return pinion.Responder(scheduler, **settings)
+    except pinion.Error as error:
+        if "listen" not in settings or not error.cause.startswith((f"listen on {settings['listen']}:", f"listen tcp {settings['listen']}:")):
+            raise
+    return pinion.Responder(scheduler, **settings | {"listen": ":0"})
+
+
 def init() -> None:
     """Join the job that the DMLC_ and STEPMESH_ variables describe, and wait for all its processes."""
     global _node, _side
@@ -62,7 +72,7 @@ def init() -> None:
             _node = pinion.Worker(launch.address, **settings)
             _side = Attention(_node)
         else:
-            _node = pinion.Responder(launch.address, **settings)
+            _node = _responder(launch.address, settings)
             _side = FFN(_node)
         _node.barrier(both_roles=True)
     except BaseException:

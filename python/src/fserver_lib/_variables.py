@@ -84,6 +84,9 @@ def read(environment: Mapping[str, str]) -> Launch:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     groups = _number(variables, "DMLC_GROUP_SIZE", 1)
 
+    # Scripts that let each process find its own address may export one host's to all.
+    automatic = variables.get("DMLC_INTERFACE", "").lower() == "auto"
+
     settings: dict[str, str | int] = {}
     if role == "scheduler":
         address = address if _is_loopback(host) else f":{port}"
@@ -91,12 +94,12 @@ def read(environment: Mapping[str, str]) -> Launch:
     else:
         if (rank := _rank(variables, groups)) is not None:
             settings["rank"] = rank
-        if variables.get("DMLC_INTERFACE", "auto") != "auto":
+        if "DMLC_INTERFACE" in variables and not automatic:
             settings["interface"] = variables["DMLC_INTERFACE"]
         if variables.get("DMLC_ENABLE_RDMA") in ("0", "zmq"):
             settings["provider"] = "shm,tcp"
     if role == "server":
-        if "DMLC_NODE_HOST" in variables:
+        if "DMLC_NODE_HOST" in variables and not automatic:
             settings["advertise"] = variables["DMLC_NODE_HOST"]
         if "DMLC_PORT" in variables:
             settings["listen"] = f":{_number(variables, 'DMLC_PORT')}"

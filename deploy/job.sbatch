@@ -23,6 +23,6 @@ srun --propagate=NONE --overlap --kill-on-bad-exit "$@" || status=$?
 
 # srun answers SIGTERM by killing its tasks, so the last checkpoint is asked for first.
 if [[ ${PINION_DATA:-} ]]; then kvserver checkpoint --join-timeout 30s || status=$?; fi
-kill "$servers"
+kill "$servers" 2>/dev/null || true # They may have failed, and the workers have said so.
 wait "$servers" || true
 exit "$status"

@@ -2,6 +2,9 @@
 #
 #   head -c 32 /dev/urandom | base64 | kubectl create secret generic pinion --from-file=token=/dev/stdin
 #
+# Build the image from Containerfile, and load it into each node, as "kind load docker-image" does. Or push it
+# to a registry of yours, put its full name in each "image:" below, and take out the "imagePullPolicy:" lines.
+#
 # A pod cannot set its memlock limit, but root with IPC_LOCK is not bound by it. Without those
 # two, Pinion works within the node's limit. For RDMA, also ask for your device plugin's resource.
 
@@ -29,7 +32,8 @@ spec:
     spec:
       containers:
         - name: scheduler
-          image: pinion
+          image: localhost/pinion:local
+          imagePullPolicy: Never
           args: [scheduler, "--listen=:7070", --workers=4, --servers=2, "--metrics=:9470"]
           env:
             - name: PINION_TOKEN
@@ -67,7 +71,8 @@ spec:
       terminationGracePeriodSeconds: 1800
       containers:
         - name: server
-          image: pinion
+          image: localhost/pinion:local
+          imagePullPolicy: Never
           args: [server, --data=/data, "--metrics=:9470"]
           env:
             - name: PINION_RANK
@@ -108,7 +113,8 @@ spec:
       restartPolicy: OnFailure
       containers:
         - name: worker
-          image: pinion
+          image: localhost/pinion:local
+          imagePullPolicy: Never
           command: [bench, pushpull]
           env:
             - name: PINION_TOKEN

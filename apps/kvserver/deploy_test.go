@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -33,10 +34,12 @@ func TestDeployTheUnit(t *testing.T) {
 	for _, line := range []string{"Type=notify", "LimitMEMLOCK=infinity", "LoadCredential=token:"} {
 		assert.Contains(t, unit, "\n"+line)
 	}
+	// The systemd here may be newer than Ubuntu 22.04's, 249, which lacks these specifiers.
+	assert.NotRegexp(t, `%[dDqyY]`, unit)
 
 	_, command, _ := strings.Cut(unit, "\nExecStart="+filepath.Join(binDir, "kvserver"))
 	command, _, _ = strings.Cut(command, "\n")
-	server := j.start("%s --listen %s:0 --metrics %[2]s:0", strings.NewReplacer("%S", j.dir, "%d", j.dir, "/etc/pinion", j.dir).Replace(command), j.host)
+	server := j.start("%s --listen %s:0 --metrics %[2]s:0", strings.NewReplacer("%S", j.dir, "${CREDENTIALS_DIRECTORY}", j.dir, "/etc/pinion", j.dir).Replace(command), j.host)
 	j.meetAt(server.addr())
 	j.start("status").fails("token")
 	assert.Contains(t, j.start("checkpoint --token-file token").succeeds(), "checkpoint 1")
@@ -64,4 +67,14 @@ func TestDeployTheManifests(t *testing.T) {
 		assert.NotZero(t, broken.wait())
 		assert.Contains(t, broken.stderr.String(), breaks[1])
 	}
+}
+
+// A name with no host is looked for in a public registry, where anyone may have taken it.
+func TestDeployNoImageIsPulledByMistake(t *testing.T) {
+	manifests, recipe := deployed(t, "kubernetes.yaml"), deployed(t, "Containerfile")
+	const image = "localhost/pinion:local"
+	assert.Len(t, regexp.MustCompile(`(?m)^ +image:`).FindAllString(manifests, -1), 3)
+	assert.Len(t, regexp.MustCompile(`image: `+image+`\n +imagePullPolicy: Never\n`).FindAllString(manifests, -1), 3)
+	assert.Regexp(t, `build .*-t `+image+` (?s:.*)run --pull never (?s:.*) `+image+` serve`, recipe)
+	assert.NotRegexp(t, `(?m)^FROM [^/]*(\s|$)`, recipe)
 }

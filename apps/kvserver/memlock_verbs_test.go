@@ -89,7 +89,7 @@ func TestVerbsTheLeastThatWorks(t *testing.T) {
 func TestVerbsNothingStartsWithoutMemlock(t *testing.T) {
 	j := verbsJob(t, onlyVerbs).memlock(0)
 	j.refusesToStart("memlock limit")
-	j.env = append(j.env, "PINION_PLUGIN_DIR="+pluginDir(t, testBinary(t), "ibverbs"))
+	j.env = append(j.env, "PINION_PLUGIN_DIR="+verbsPluginDir(t))
 	j.start("serve --listen %s:0", j.host).fails("no allowed provider works", "memlock limit")
 }
 

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/providers/ibverbs"
 )
@@ -40,6 +41,7 @@ func (j *job) pinnedWith(count int) int64 {
 	}
 	all(func(i int) (err error) {
 		workers[i], err = kv.Join(t.Context(), kv.Config{
+			TLS:       &fabric.TLS{Off: true},
 			Scheduler: j.addr, Token: "test", Providers: []core.Provider{ibverbs.New()}, PinBudget: 1 << 20, Logger: log,
 			PeerTimeout: patience, JoinTimeout: patience,
 		})

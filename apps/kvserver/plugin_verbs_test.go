@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/providers/plugin"
@@ -48,7 +49,7 @@ func (p *process) plugin() *process {
 func TestVerbsAPluginHasBudgetEvictionAndStaging(t *testing.T) {
 	const limit = 8 << 20
 	j := verbsPluginJob(t, append(card("CARD_PAGE=4096"), "PINION_TOKEN=test")...).up(1, 1)
-	c, err := kv.Visit(t.Context(), kv.Config{Scheduler: j.addr, Token: "test", Providers: verbsPlugin(t)})
+	c, err := kv.Visit(t.Context(), kv.Config{Scheduler: j.addr, Token: "test", TLS: &fabric.TLS{Off: true}, Providers: verbsPlugin(t)})
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, c.Close()) }()
 	push := func(key string, size int64) kv.Tensor {

@@ -21,7 +21,8 @@ func verbsJob(t *testing.T, env ...string) *job {
 	if _, err := os.Stat("/sys/class/net/rdma0"); err != nil {
 		t.Skip("this test runs in the Soft-RoCE guest: see tools/softroce-vm")
 	}
-	j := machine{"192.0.2.1", 3 * time.Minute, 15 * time.Second}.newJob(t, env...)
+	// The guest's addresses count as public, and its emulated processor is slow to encrypt.
+	j := machine{"192.0.2.1", 3 * time.Minute, 15 * time.Second}.newJob(t, append([]string{"PINION_TLS=off"}, env...)...)
 	require.NoError(t, errors.Join(os.Chmod(filepath.Dir(j.dir), 0o755), os.Chmod(j.dir, 0o777)))
 	if os.Geteuid() == 0 {
 		j.memlock(8 << 20)

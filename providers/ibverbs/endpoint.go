@@ -3,6 +3,7 @@
 package ibverbs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,20 +52,17 @@ func (e *endpoint) usable() ([]ports.Port, error) {
 	return hostPorts.usable(e.env.Network, e.node)
 }
 
-// Check implements [core.Checker]. One port that can have a queue pair is enough.
+// Check implements [core.Checker]. One port that can have a queue pair is enough. If none can, the error is the best one's.
 func (e *endpoint) Check(ctx context.Context) error {
-	own, err := e.usable()
-	var failures []error
+	own, failure := e.usable()
 	for _, port := range own {
 		l, err := e.newLink(ctx, own, port, port.Address)
 		if err == nil {
 			return l.Close()
 		}
-		if len(failures) < maxFailures && !slices.ContainsFunc(failures, func(known error) bool { return known.Error() == err.Error() }) {
-			failures = append(failures, err)
-		}
+		failure = cmp.Or(failure, err)
 	}
-	return errors.Join(append(failures, err)...)
+	return failure
 }
 
 // sizing is for the next peer.

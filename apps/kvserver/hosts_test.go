@@ -118,6 +118,17 @@ func TestAServerOffersBothFamiliesUnlessItIsToldOtherwise(t *testing.T) {
 	})
 }
 
+func TestAServerWithNoTokenOpensNoPublicPort(t *testing.T) {
+	amongHosts(t, func(j *job) {
+		j.env = append(j.env, "PINION_AUTH=off")
+		scheduler := j.start("scheduler --listen 10.4.0.1:0 --workers 1 --servers 1").addr()
+		j.on("dual", scheduler).start("server").addr()
+		client := j.on("apart", scheduler).start("checkpoint")
+		client.fails(`10\.1\.0\.2:`, `\[fd01::2\]:`)
+		assert.NotContains(t, client.stderr.String(), "203.0.113.2")
+	})
+}
+
 // nat passes connections at a host of the router on to target, as its own, and records what they carry.
 func nat(t testing.TB, host, target string) (addr string, seen *output) {
 	outer, err := net.Listen("tcp", host+":0")

@@ -87,6 +87,12 @@ func Below(classDir, name string) (below []string) {
 	return below
 }
 
+// Public is false for loopback, link-local and private addresses, and for those that RFC 6598 shares among a carrier's customers.
+func Public(a netip.Addr) bool {
+	a, shared := a.Unmap(), netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64}), 10)
+	return !a.IsLoopback() && !a.IsLinkLocalUnicast() && !a.IsPrivate() && !shared.Contains(a)
+}
+
 // Terms splits the value of --interface.
 func Terms(list string) []string { return strings.Fields(strings.ReplaceAll(list, ",", " ")) }
 

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -49,4 +50,15 @@ func FuzzTerms(f *testing.F) {
 			require.False(t, Address{}.Is(term), "an address that is not set matches nothing")
 		}
 	})
+}
+
+func TestWhichAddressesArePublic(t *testing.T) {
+	for public, list := range map[bool]string{
+		false: "127.0.0.2 ::1 10.0.0.1 172.16.0.1 172.31.255.1 192.168.0.1 100.64.0.1 100.127.255.1 169.254.0.1 fe80::1%eth0 fc00::1 fd00::1",
+		true:  "203.0.113.1 172.32.0.1 100.63.255.1 100.128.0.1 2001:db8::1 64:ff9b::a00:1",
+	} {
+		for text := range strings.FieldsSeq(list) {
+			require.Equal(t, public, Public(netip.MustParseAddr(text)), text)
+		}
+	}
 }

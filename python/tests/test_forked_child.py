@@ -102,7 +102,8 @@ def test_a_child_keeps_its_own_descriptors() -> None:
         import socket
 
         def sockets():
-            return {fd for fd in os.listdir("/proc/self/fd") if os.path.exists(path := "/proc/self/fd/" + fd) and "socket:" in os.readlink(path)}
+            paths = {fd: "/proc/self/fd/" + fd for fd in os.listdir("/proc/self/fd")}
+            return {fd for fd, path in paths.items() if os.path.exists(path) and "socket:" in os.readlink(path)}
 
         inherited = sockets()
         with pinion.Scheduler() as scheduler, pinion.Server(scheduler.address):

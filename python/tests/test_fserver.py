@@ -101,7 +101,8 @@ def test_servers_that_are_given_one_port_and_another_hosts_address():
     with reserved_port() as port:
         results = launch(source, places, servers=2, DMLC_INTERFACE="AUTO", DMLC_NODE_HOST="no..such.invalid", DMLC_PORT=port)
     ports = {int(out) for out, _ in results[:2]}
-    assert len(ports) == 2 and port in ports
+    assert len(ports) == 2
+    assert port in ports
 
 
 def test_faults_are_exceptions(monkeypatch):

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/core/netif"
 	"github.com/pinion-ps/pinion/kv/internal/control"
 	"github.com/pinion-ps/pinion/kv/internal/process"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -32,6 +33,10 @@ func (s *Server) Listen(ctx context.Context, a Addresses, scheduler control.Tran
 	case a.Advertise == "" && route.Addr().IsLoopback() && !everywhere:
 		// The scheduler is out of other hosts' reach, so the server has no cause to be within it.
 		return s.listenOnEach(ctx, []netip.Addr{route.Addr()}, accept)
+	case a.Advertise == "" && s.Member.Token == "" && route.IsValid() && !everywhere:
+		// With no token to guard it, it opens no port to the internet that the job does not already use.
+		exposed := func(ip netip.Addr) bool { return ip != route.Addr() && netif.Public(ip) }
+		return s.listenOnEach(ctx, slices.DeleteFunc(process.HostAddrs(route.Addr()), exposed), accept)
 	default:
 		listen = ":0"
 	}

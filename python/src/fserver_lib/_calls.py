@@ -49,9 +49,11 @@ def _responder(scheduler: str, settings: dict[str, Any]) -> pinion.Responder:
     try:
         return pinion.Responder(scheduler, **settings)
     except pinion.Error as error:
-        if "listen" not in settings or not error.cause.startswith((f"listen on {settings['listen']}:", f"listen tcp {settings['listen']}:")):
+        at = settings.get("listen")
+        if at is None or not error.cause.startswith((f"listen on {at}:", f"listen tcp {at}:")):
             raise
-    return pinion.Responder(scheduler, **settings | {"listen": ":0"})
+    elsewhere: dict[str, Any] = {**settings, "listen": ":0"}
+    return pinion.Responder(scheduler, **elsewhere)
 
 
 def init() -> None:

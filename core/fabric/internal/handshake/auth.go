@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/netif"
 )
 
 // Version is that of everything which two processes say to each other.
@@ -32,7 +33,7 @@ const (
 // cover the greetings, so nobody in between can take a flag out.
 func (b *bootstrap) greet() ([]byte, error) {
 	flags := b.host.cfg.TLS.flags()
-	if isPublic(b.Local.Addr()) || isPublic(b.Remote.Addr()) {
+	if netif.Public(b.Local.Addr()) || netif.Public(b.Remote.Addr()) {
 		flags |= flagPublic
 	}
 	ours := append([]byte(magic), Version, flags)

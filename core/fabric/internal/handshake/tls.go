@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -46,12 +45,6 @@ func (t *TLS) flags() byte {
 		return flagPlain
 	}
 	return flagTLS
-}
-
-// isPublic is false for loopback, link-local and private addresses, and for those that RFC 6598 shares among a provider's customers.
-func isPublic(a netip.Addr) bool {
-	shared := netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64}), 10)
-	return !a.IsLoopback() && !a.IsLinkLocalUnicast() && !a.IsPrivate() && !shared.Contains(a)
 }
 
 // tunnelBuffer is how much a tunnel moves at a time.
@@ -115,7 +108,7 @@ func (b *bootstrap) Encrypt(ctx context.Context, raw net.Conn) (net.Conn, error)
 	}
 	proof := func(dialer bool) []byte {
 		mac := hmac.New(sha256.New, b.secret)
-		_, _ = fmt.Fprint(mac, "tunnel ", dialer, binding)
+		_, _ = fmt.Fprintf(mac, "tunnel %t %x", dialer, binding)
 		return mac.Sum(nil)
 	}
 	theirs := make([]byte, sha256.Size)

@@ -106,6 +106,7 @@ type Config struct {
 	PeerTimeout time.Duration
 
 	// RoundTimeout, if set, limits each wait for a round as a context's deadline would.
+	// On a server, it limits how long a round waits for its last worker after its first.
 	RoundTimeout time.Duration
 
 	// Logger gets each record with the role and the rank added.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/async"
+	"github.com/pinion-ps/pinion/kv/internal/client"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -14,7 +15,7 @@ type Worker struct {
 }
 
 // Join makes this process a worker. It returns when all of the job's servers and workers are there.
-// Once one of them has gone, rounds, exchanges and barriers fail until [Worker.Regroup].
+// Once a worker has gone, rounds, exchanges and barriers fail until [Worker.Regroup].
 //
 // In a job that is at work and has a rank free, it takes that and returns at once. The store
 // can then be used, and the first round, exchange or barrier waits for the others to regroup.
@@ -47,14 +48,14 @@ func (w *Worker) Regroup(ctx context.Context) ([]int, error) { return w.client.R
 
 // A Reduction says what a round computes. Tensors are added in rank order, so the bits of the result
 // depend on neither timing, provider, nor the number of servers or of their threads.
-// 16-bit floats are added in float32 and rounded once.
+// 8- and 16-bit floats are added in float32 and rounded once.
 type Reduction uint8
 
 const (
-	// Sum wraps around for integers.
+	// Sum wraps around for integers. For bools, it and Mean are true if any is.
 	Sum Reduction = iota
 
-	// Mean is rounded toward zero for integers, and never overflows for them.
+	// Mean is rounded toward zero for integers, and never overflows.
 	Mean
 )
 
@@ -72,12 +73,20 @@ func (w *Worker) PushPull(ctx context.Context, r Reduction, in, out []Tensor) er
 // however they group and order their keys. A round that fails or is cancelled still
 // counts, and fails for the workers who have not got their result. If this function
 // returns an error, no round has started.
+//
+// The tensors may share memory. The call acts as if it read all inputs before it wrote any
+// output, and refuses outputs that overlap unless their results are the same there.
+// A round waits for a server that is lost, for the peer timeout, and goes on when that is back.
 func (w *Worker) StartPushPull(ctx context.Context, r Reduction, in, out []Tensor) (Handle, error) {
 	if r > Mean || len(in) != len(out) {
 		return Handle{}, core.Errorf(core.ErrInvalid, "a push-pull needs Sum or Mean, and as many outputs (%d) as inputs (%d)", len(out), len(in))
 	}
 	return w.client.StartRound(ctx, wire.Flags(r)*wire.FlagMean, in, out)
 }
+
+// An OverwrittenError is the failure of rounds in place that had begun to replace their inputs. Those tensors
+// are then filled with NaN, and a round refuses them until their values have been computed again.
+type OverwrittenError = client.OverwrittenError
 
 // A Scope changes who takes part in a barrier. Barriers of different scopes are counted apart.
 type Scope = wire.Scope

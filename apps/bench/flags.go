@@ -7,6 +7,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/pinion-ps/pinion/apps/bench/internal/round"
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/settings"
 )

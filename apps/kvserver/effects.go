@@ -25,7 +25,7 @@ func (p program) effects() settings.Effects {
 	commands := map[string][]string{}
 	for flags, takers := range map[string][]string{
 		"scheduler":     slices.Concat([]string{"server"}, clients, []string{"status"}),
-		"advertise":     {"server"},
+		"advertise":     servers,
 		"round-timeout": slices.Concat(servers, []string{"pushpull"}),
 		"metrics pprof": slices.Concat(linked, []string{"scheduler"}),
 

@@ -20,12 +20,12 @@ func TestEachCommandsFlags(t *testing.T) {
 		memory  = " pin-budget pool-limit interface numa-node"
 		links   = memory + " traffic-class service-level streams gpu debug-pool"
 		client  = member + links + " scheduler metrics pprof"
-		server  = member + links + " metrics pprof listen workers min-workers round-timeout part-size depth threads" +
+		server  = member + links + " metrics pprof listen advertise workers min-workers round-timeout part-size depth threads" +
 			" data durability checkpoint-interval keep-checkpoints"
 	)
 	want := map[string]string{
 		"serve":      server,
-		"server":     server + " scheduler advertise rank servers per-numa-node",
+		"server":     server + " scheduler rank servers per-numa-node",
 		"scheduler":  member + " metrics pprof listen workers min-workers servers",
 		"pushpull":   client + " eager-limit key output compress rank mean round-timeout",
 		"push":       client + " eager-limit key set",
@@ -58,7 +58,7 @@ func TestAFlagWithNoEffectIsRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		"push --round-timeout 1s a.npy":     "push does not take --round-timeout, which is for serve, server, pushpull",
 		"--threads 2 status":                "status does not take --threads",
-		"serve --advertise localhost":       "serve does not take --advertise",
+		"scheduler --advertise localhost": "scheduler does not take --advertise",
 		"serve --durability checkpoint":     "--durability has no effect without --data",
 		"server --workers 2":                "--workers has no effect on a server that joins a scheduler",
 		"list --plugin-checksums sums":      "without --plugin-dir",

@@ -21,18 +21,18 @@ import pinion
 import pinion.ddp
 
 
-def regroup(worker: pinion.Worker, network: nn.Module, optimizer: torch.optim.Optimizer, step: int, folder: Path) -> int:
+def meet(worker: pinion.Worker, network: nn.Module, optimizer: torch.optim.Optimizer, step: int, folder: Path) -> int:
     """Start a process group of the workers that are there, and give all the state of the one that has got furthest."""
-    ranks = worker.regroup()
-    steps, name = torch.zeros(len(ranks), dtype=torch.int64), torch.tensor(secrets.randbits(48))
-    steps[ranks.index(worker.rank)] = step
+    steps, name = torch.zeros(worker.workers, dtype=torch.int64), torch.tensor(secrets.randbits(48))
+    steps[worker.rank] = step + 1
     worker.push_pull({"steps": steps, "name": name})
+    ranks = steps.nonzero().flatten().tolist()
     dist.init_process_group("gloo", (folder / str(int(name))).as_uri(), rank=ranks.index(worker.rank), world_size=len(ranks))
     state: list[Any] = [network.state_dict(), optimizer.state_dict()]
-    dist.broadcast_object_list(state, int(steps.argmax()))
+    dist.broadcast_object_list(state, ranks.index(int(steps.argmax())))
     network.load_state_dict(state[0])
     optimizer.load_state_dict(state[1])
-    return int(steps.max())
+    return int(steps.max()) - 1
 
 
 def train(worker: pinion.Worker, steps: int, folder: Path) -> nn.Module:
@@ -42,7 +42,7 @@ def train(worker: pinion.Worker, steps: int, folder: Path) -> nn.Module:
     step, model = 0, None
     while True:
         try:
-            step = regroup(worker, network, optimizer, step, folder)
+            step = meet(worker, network, optimizer, step, folder)
             model = DistributedDataParallel(network, bucket_cap_mb=1)
             model.register_comm_hook(pinion.ddp.State(worker), pinion.ddp.hook)
             while step < steps:
@@ -61,6 +61,7 @@ def train(worker: pinion.Worker, steps: int, folder: Path) -> nn.Module:
             model = None  # A model whose backward pass has failed cannot be used again.
             if dist.is_initialized():
                 dist.destroy_process_group()
+        worker.regroup()  # It waits until the lost worker has been started again.
 
 
 def main() -> None:

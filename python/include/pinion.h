@@ -107,6 +107,7 @@ typedef struct pinion_tensor {
 /*
  * Gives a tensor, whose type and shape are set, pool memory on a GPU or PINION_HOST. That is the
  * fastest to move. It comes from the pool of the last node opened, and may outlast the node.
+ * A forked child shares it, and it is not used again while such a child lives.
  */
 pinion_error *pinion_alloc(pinion_tensor *tensor, int gpu);
 

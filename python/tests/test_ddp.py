@@ -49,7 +49,7 @@ def test_the_timeout_holds_when_the_last_bucket_is_skipped(start):
     network.forward = network[1].forward
     model = DistributedDataParallel(network, bucket_cap_mb=0.001, find_unused_parameters=True, skip_all_reduce_unused_params=True)
     state = pinion.ddp.State(first, timeout=0.2)
-    state._workers = 2  # The other worker takes part in nothing, not even in being counted.
+    state._met = 0  # The other worker takes part in nothing, not even in being counted.
     model.register_comm_hook(state, pinion.ddp.hook)
     with pytest.raises(pinion.TimeoutError, match=r'"ddp 0" for worker 1'):
         model(torch.ones(64)).sum().backward()
@@ -79,9 +79,9 @@ def test_training_outlives_a_server_and_a_worker(tmp_path):
                     processes[victim] = stack.enter_context(started(commands[victim], GLOO_SOCKET_IFNAME="lo"))
             for process in processes[1:]:
                 finish(process)
-        return [torch.load(folder / f"weights{rank}.pt") for rank in range(2)], sum("regrouping:" in line for line in log)
+        return [torch.load(folder / f"weights{rank}.pt") for rank in range(2)], [line for line in log if "regrouping:" in line]
 
     expected, _ = train(tmp_path / "calm", {})
     weights, regroupings = train(tmp_path / "disturbed", {"step 10": 0, "step 30": 0, "step 50": 2})
-    assert regroupings == 1, "only the worker's loss shows"
+    assert len(regroupings) == 1, regroupings  # Only the loss of the worker shows.
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)

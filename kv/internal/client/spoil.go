@@ -10,6 +10,22 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
+// An OverwrittenError is documented in package kv.
+type OverwrittenError struct {
+	Keys []string
+	Err  error
+}
+
+func (e *OverwrittenError) Error() string {
+	names := make([]string, len(e.Keys))
+	for i, key := range e.Keys {
+		names[i] = wire.Quote(key)
+	}
+	return fmt.Sprintf("%v\nthe input of %s has been overwritten: compute it again before you repeat the call", e.Err, wire.Some(names))
+}
+
+func (e *OverwrittenError) Unwrap() error { return e.Err }
+
 // spoil follows a round's call that has failed. It marks the inputs that the call has overwritten, wholly or in part, and says so.
 func (k *call) spoil(failure error) error {
 	c, first := k.client, -1
@@ -18,7 +34,7 @@ func (k *call) spoil(failure error) error {
 		if r.first == first || !r.inPlace() || !r.touched && len(r.landed) == 0 || k.copies.Has(r.to) {
 			continue
 		}
-		first, keys = r.first, append(keys, wire.Quote(r.key))
+		first, keys = r.first, append(keys, r.key)
 		if len(c.spoiled) >= wire.MaxRequests || c.spoiled == nil {
 			c.spoiled = map[uintptr]struct{}{}
 		}
@@ -30,7 +46,7 @@ func (k *call) spoil(failure error) error {
 	if keys == nil {
 		return failure
 	}
-	return fmt.Errorf("%w\nthe input of %s has been overwritten: compute it again before you repeat the call", failure, wire.Some(keys))
+	return &OverwrittenError{keys, failure}
 }
 
 // refuseSpoiled fails if a round's input is what such a call has left. It takes the mutex.

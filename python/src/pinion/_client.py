@@ -176,12 +176,14 @@ class Worker(Client, Member):
     """One of a job's workers. Making it waits for the servers and the other workers."""
 
     _ROLE = 1
+    _regroupings = 0
 
     def regroup(self, *, timeout: float | None = None) -> list[int]:
         """Start a new generation of workers, with those that joined and without those that left, and give its ranks.
 
         Every worker calls it at the same point: after a `PeerError` or a `RegroupingError`, or between steps.
         """
+        self._regroupings += 1
         return memoryview(_native.regroup(self._node, timeout, self._workers)).cast("i").tolist()
 
     def push_pull(

@@ -64,7 +64,7 @@ def _close(number: int) -> None:
 
 
 # At the program's end, other processes have so many seconds to join the rounds and exchanges that it has started.
-_PATIENCE = 30
+_PATIENCE = 10
 
 
 def _settle_all() -> None:

@@ -32,7 +32,8 @@ class State:
         self._timeout = timeout
         self._pending: list[tuple[Handle, torch.futures.Future[torch.Tensor], torch.Tensor, float]] = []
         self._model: weakref.ref[Any] | None = None
-        self._workers = 0  # in the generation, once they have been counted
+        self._workers = 0
+        self._met = -1  # the worker's generation in which they were counted
 
     def _sum(self, key: str, tensor: torch.Tensor, *, mean: bool = False) -> torch.Tensor:
         self._worker.push_pull({f"{self._name} {key}": tensor}, mean=mean, timeout=self._timeout)
@@ -48,12 +49,12 @@ class State:
                 f"the model's process group has {model.process_group.size()} ranks, and {workers} workers would average its gradients",
                 "give each process group a job, or a group, of its own",
             )
-        self._model, self._workers = model and weakref.ref(model), workers
+        self._model, self._workers, self._met = model and weakref.ref(model), workers, self._worker._regroupings
 
     def _factor(self, training: bool) -> float:
         """Give what turns a mean over all workers into the one that the model asks for. In `join`, some may only add zeros."""
         model = self._model and self._model()
-        if not model or model._divide_by_initial_world_size or not model._join_config.enable:
+        if not model or getattr(model, "_divide_by_initial_world_size", True) or not model._join_config.enable:
             return 1
         return self._workers / int(self._sum("training", torch.tensor([int(training)], device="cpu")))
 
@@ -80,7 +81,6 @@ class State:
         try:
             yield
         except BaseException:
-            self._workers = 0  # They may regroup.
             while self._pending:
                 with contextlib.suppress(Error):
                     self._pending.pop()[0].wait(0)
@@ -101,7 +101,7 @@ def hook(state: State, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
     training = torch._C._current_graph_task_id() >= 0  # Otherwise this worker has run out of inputs, in `join`.
     with state._cancelling():
-        if not state._workers:
+        if state._met != state._worker._regroupings:
             state._meet()
         factor = state._factor(training)
         if gradients.is_sparse:

@@ -47,6 +47,9 @@ func PushPull(ctx context.Context, cfg kv.Config, r kv.Reduction, paths []string
 	}
 	report, err := round(ctx, w, r, in, out)
 	leave(w.Client)
+	if overwritten, ok := errors.AsType[*kv.OverwrittenError](err); ok { // That was a buffer, and not the file.
+		err = overwritten.Err
+	}
 	if err == nil {
 		err = out.CommitContext(ctx)
 	}

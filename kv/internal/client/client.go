@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -58,9 +59,10 @@ type Client struct {
 	// storeLost is set if a store that the client has used has gone with the scheduler, which alone could have told what was lost.
 	usedStore, storeLost bool
 
-	generation generation
-	spoiled    map[uintptr]struct{} // the inputs that failed rounds have overwritten
-	overlaps   tensor.Overlaps
+	generation  generation
+	spoiled     map[uintptr]struct{} // the inputs that failed rounds have overwritten
+	spoiledOnce atomic.Bool
+	overlaps    tensor.Overlaps
 
 	id           uint64        // names it to the servers
 	epoch        time.Duration // makes [wire.Clock] the time of day, by which the servers compare the ages of transactions
@@ -71,9 +73,10 @@ type Client struct {
 	locks        commit.Locks // keep its calls on each key in order
 	prompt       bool         // a call has begun that needs this side to answer before it can end
 
-	calls    container.FreeList[call]
-	requests container.FreeList[request]
-	grants   []*fabric.Grant
+	calls     container.FreeList[call]
+	requests  container.FreeList[request]
+	lentMarks container.FreeList[lentMarks]
+	grants    []*fabric.Grant
 }
 
 // New returns a client that has yet to join. It owns the member's process from now on.

@@ -130,9 +130,6 @@ func (s *connection) lend(r *request, header wire.Request) error {
 		}
 	default:
 		r.src.Memory, r.dst.Memory = r.from, r.to
-		if header.Op == wire.Round {
-			header.Flags |= s.lendRound(r)
-		}
 	}
 	err := s.open(r, &header, inline)
 	if err == nil {
@@ -155,8 +152,8 @@ func (s *connection) open(r *request, header *wire.Request, inline int) (err err
 	if r.id, err = s.session.Begin(r, header.Op, inline); err != nil {
 		return err
 	}
-	if header.ID = r.id; r.watched {
-		s.ledger.Clear(r.id)
+	if header.ID = r.id; header.Op == wire.Round && r.src.Memory != nil {
+		header.Flags |= s.lendRound(r)
 	}
 	r.header = header.Append(r.header[:0], r.key)
 	if err = s.send(r); err != nil {
@@ -179,8 +176,8 @@ func (s *connection) send(r *request) error {
 	if r.dst.Memory != nil {
 		c.grants = append(c.grants, &r.dst)
 	}
-	if r.marks.Memory != nil {
-		c.grants = append(c.grants, &r.marks)
+	if r.lent != nil {
+		c.grants = append(c.grants, &r.lent.grant)
 	}
 	if err := s.peer.Post(fabric.Message{Header: r.header, Payload: r.payload, Grants: c.grants}); err != nil {
 		if s.peer.Err() != nil {

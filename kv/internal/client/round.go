@@ -31,11 +31,16 @@ func (c *Client) StartRound(ctx context.Context, flags wire.Flags, in, out []ten
 
 // A roundState is the part of a request that only rounds use.
 type roundState struct {
-	landed   fabric.Spans // where the result has replaced the input, if it is in place
-	touched  bool         // some of the input may have been replaced
-	watched  bool         // its state is in the connection's ledger
-	progress core.Buffer  // the server marks each block there, if it maps a tensor that is summed in place
-	marks    fabric.Grant // of that
+	landed  fabric.Spans // where the result has replaced the input, if it is in place
+	touched bool         // some of the input may have been replaced
+	watched bool         // its state is in the connection's ledger
+	marks   []byte       // see [wire.Ledger.Marks]; nil unless the server may write to the input
+	lent    *lentMarks   // if those are not in the ledger
+}
+
+type lentMarks struct {
+	buffer core.Buffer
+	grant  fabric.Grant
 }
 
 func (r *request) inPlace() bool { return tensor.Same(r.from, r.to) }
@@ -44,7 +49,7 @@ func (r *request) layout() wire.Layout {
 	return wire.NewLayout(r.key, r.head.Size, len(r.server.client.servers))
 }
 
-// lendRound chooses how the server may reach a round's memory, and returns the flags that say so.
+// lendRound chooses how the server may reach the memory of a round that has its ID, and returns the flags that say so.
 func (s *connection) lendRound(r *request) (flags wire.Flags) {
 	if r.inPlace() {
 		r.dst.Landed = &r.landed
@@ -57,22 +62,27 @@ func (s *connection) lendRound(r *request) (flags wire.Flags) {
 		}
 		r.payload = wire.AppendSpans(nil, held)
 	}
-	if !r.call.exposed || s.attempt == nil || !s.peer.Maps() {
+	if !r.call.exposed || !s.peer.Maps() {
 		return 0
 	}
 	// A server may write only where it can keep the record. If the pool has no room for that, it gets copies.
-	r.watched = s.shareLedger()
-	if r.watched && r.inPlace() && r.gpu == nil {
-		var err error
-		r.progress, err = s.client.Pool.Alloc((len(r.to) + wire.Block - 1) / wire.Block)
-		r.marks.Memory, r.marks.Writable, r.watched = r.progress.Bytes(), true, err == nil
-		clear(r.marks.Memory)
+	if r.watched = s.shareLedger(); r.watched && r.inPlace() && r.gpu == nil {
+		flags = wire.FlagInPlace
+		if r.marks = s.ledger.Marks(r.id, r.head.Length); r.marks == nil {
+			buffer, err := s.client.Pool.Alloc(wire.Blocks(r.head.Length))
+			if r.marks, r.watched = buffer.Bytes(), err == nil; r.watched {
+				r.lent = s.client.lentMarks.Get()
+				r.lent.buffer, r.lent.grant.Memory, r.lent.grant.Writable = buffer, r.marks, true
+			}
+		}
+		clear(r.marks)
 	}
 	if !r.watched {
 		r.src.Private, r.dst.Private = true, true
 		return 0
 	}
-	return wire.FlagWatched
+	s.ledger.Clear(r.id)
+	return flags | wire.FlagWatched
 }
 
 // shareLedger reports whether the server has one.
@@ -107,27 +117,27 @@ func (r *request) withdraw() {
 }
 
 func (r *request) endWatch() {
-	if r.marks.Memory != nil {
-		r.marks.Revoke()
-		_ = r.progress.Free() // It is freed here alone.
-		r.marks.Memory = nil
+	if r.lent != nil {
+		r.lent.grant.Revoke()
+		_ = r.lent.buffer.Free() // It is freed here alone.
+		r.server.client.lentMarks.Put(r.lent)
 	}
-	r.watched = false
+	r.watched, r.marks, r.lent = false, nil, nil
 }
 
 // salvage learns what a server that has stopped has written into the memory that it mapped, and finishes the blocks that it left torn.
 func (r *request) salvage() {
-	if r.marks.Memory == nil {
+	if r.marks == nil {
 		return
 	}
 	for loop := range r.server.ledger.Loops() {
 		tag, block := r.server.ledger.Slot(loop)
-		if id, number := wire.ParseBlockTag(*tag); *tag != 0 && id == r.id && number < int64(len(r.marks.Memory)) {
+		if id, number := wire.ParseBlockTag(*tag); *tag != 0 && id == r.id && number < int64(len(r.marks)) {
 			copy(r.to[number*wire.Block:], block)
-			r.marks.Memory[number] = 1
+			r.marks[number] = 1
 		}
 	}
-	for number, mark := range r.marks.Memory {
+	for number, mark := range r.marks {
 		if from := int64(number) * wire.Block; mark != 0 {
 			r.landed.Add(from, min(from+wire.Block, int64(len(r.to))))
 		}

@@ -39,6 +39,7 @@ func (k *call) spoil(failure error) error {
 			c.spoiled = map[uintptr]struct{}{}
 		}
 		c.spoiled[tensor.Address(r.to)] = struct{}{}
+		c.spoiledOnce.Store(true)
 		if err := tensor.Spoil(r.gpu, r.to); err != nil {
 			failure = errors.Join(failure, err)
 		}
@@ -51,14 +52,16 @@ func (k *call) spoil(failure error) error {
 
 // refuseSpoiled fails if a round's input is what such a call has left. It takes the mutex.
 func (c *Client) refuseSpoiled(ctx context.Context, w *work) error {
-	c.mu.Lock()
 	var known []int
-	for i := 0; len(c.spoiled) > 0 && i < len(w.in); i++ {
-		if _, was := c.spoiled[tensor.Address(w.in[i].Data)]; was {
-			known = append(known, i)
+	if c.spoiledOnce.Load() {
+		c.mu.Lock()
+		for i := range w.in {
+			if _, was := c.spoiled[tensor.Address(w.in[i].Data)]; was {
+				known = append(known, i)
+			}
 		}
+		c.mu.Unlock()
 	}
-	c.mu.Unlock()
 	refusal := func(t *tensor.Tensor) error {
 		return core.Errorf(core.ErrInvalid, "the input of key %s was overwritten by a round that failed", wire.Quote(t.Key)).
 			Fix("compute the input again, or give the round a separate output, which leaves it alone")

@@ -288,8 +288,8 @@ func (p *Pipeline) endStep(st *Step) {
 	for i := 0; st.pending > 0 && i < len(st.slots); i++ {
 		quarantined = st.transfers[i].Cancel() || quarantined
 	}
-	for i, o := range t.Operands {
-		if o != nil && o.written() && !st.transfers[i].Confirmed() {
+	for i := 0; st.Result != nil && i < len(t.Operands); i++ {
+		if o := t.Operands[i]; o != nil && o.written() && !st.transfers[i].Confirmed() {
 			o.Unconfirmed = true
 		}
 	}

@@ -159,6 +159,7 @@ func (c *conn) end(why error) {
 	for _, canceller := range s.cancellers {
 		canceller.Disconnected(&c.Conn, why)
 	}
+	c.LedgerWindow.Unhold()
 	stored := c.Host.Storage
 	stored.Forget(&c.Caller)
 	if c.Client != 0 {

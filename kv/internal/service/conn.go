@@ -28,7 +28,7 @@ type Conn struct {
 	// Lane is for its pushes and pulls.
 	Lane pipeline.Lane
 
-	// Ledger is set if a worker has shared one that this process maps. It may be used while LedgerWindow can be borrowed.
+	// Ledger is set if a worker has shared one that this process maps. Its window is held until the connection has ended.
 	Ledger       wire.Ledger
 	LedgerWindow fabric.Window
 
@@ -85,8 +85,8 @@ type Request struct {
 	// Receipt, if set, goes with the answer.
 	Receipt *wire.Receipt
 
-	conn           *Conn
-	id             uint32
+	Conn           *Conn
+	ID             uint32
 	buffer         core.Buffer // that has the payload, unless the pool is full
 	received, sent int64
 }
@@ -111,7 +111,7 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	if r.Op.Takes() && !o.InlineOut && lends {
 		o.Dst = take(true)
 	}
-	if r.Op == wire.Round && r.Flags.Has(wire.FlagWatched) && len(windows) == 1 {
+	if r.Op == wire.Round && r.Flags.Has(wire.FlagInPlace) && len(windows) == 1 {
 		o.Progress, windows = windows[0], nil
 		ok = ok && o.Progress.Writable() && int64(o.Progress.Len())*wire.Block >= r.Length
 	}
@@ -131,7 +131,7 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	if o.Answer == nil { // It is made once, so that later requests allocate nothing.
 		o.Answer = q.answer
 	}
-	*q, *slot = Request{Operand: o, conn: c, id: r.ID, Arrived: wire.Clock()}, q
+	*q, *slot = Request{Operand: o, Conn: c, ID: r.ID, Arrived: wire.Clock()}, q
 	share := layout.ShareOf(h.Rank, r.Offset, r.Offset+r.Length)
 	if r.Flags.Has(wire.FlagLanded) {
 		share = 0
@@ -147,21 +147,21 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 
 // Keep copies the request's payload, which lasts only while its message is handled.
 func (q *Request) Keep(payload []byte) {
-	q.buffer, _ = q.conn.Host.Pool.Alloc(len(payload)) // A full server goes on serving, from Go's memory.
+	q.buffer, _ = q.Conn.Host.Pool.Alloc(len(payload)) // A full server goes on serving, from Go's memory.
 	q.Payload = q.buffer.Bytes()[:0]
 	q.Payload = append(q.Payload, payload...)
 }
 
 // answer ends the request's grants before its reply arrives.
 func (q *Request) answer(result []byte, err error) {
-	c := q.conn
+	c := q.Conn
 	q.Src.Release()
 	q.Dst.Release()
 	q.Progress.Release()
-	c.reply(q.id, q.Receipt, result, err)
+	c.reply(q.ID, q.Receipt, result, err)
 	_ = q.buffer.Free() // It is freed here alone.
 	c.count(q, err)
-	c.requests[q.id] = nil
+	c.requests[q.ID] = nil
 	*q = Request{Operand: pipeline.Operand{Answer: q.Answer}}
 	c.Host.requests.Put(q)
 }

@@ -154,7 +154,7 @@ func (c *Conn) replyStamp(id uint32, stamp wire.Stamp, err error) {
 
 // AnswerAfter answers once the log is synced up to a position. The request can no longer be cancelled.
 func (q *Request) AnswerAfter(position journal.Position, err error) {
-	if store := q.conn.Host.Storage.Store; store.Synced(position) {
+	if store := q.Conn.Host.Storage.Store; store.Synced(position) {
 		q.Answer(nil, err)
 	} else {
 		q.Task = tooLate{}

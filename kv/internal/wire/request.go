@@ -137,7 +137,8 @@ const (
 	FlagSnapshot                     // a Pull, a Stat or a List reads the client's snapshot Stamp, and is in no transaction
 	FlagRepeatable                   // the client will send a push again if the server has guessed wrong that no other write comes before it
 	FlagAll                          // a List has every tensor that the server knows, and not only those whose home it is
-	FlagWatched                      // a round has its state in the worker's Ledger; if it is in place, a third grant has a byte for each Block
+	FlagWatched                      // a round has its state in the worker's Ledger
+	FlagInPlace                      // such a round's source is its destination
 	FlagKept                         // a round is one that the worker has finished, and gives the result; a Forget only tells the count
 	FlagLanded                       // a round is one that the worker has finished, with the result in every output; nothing is lent
 	FlagForgetful                    // in Resumed: the worker has left counts with the server's predecessor

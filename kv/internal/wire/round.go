@@ -59,7 +59,7 @@ func ParseSpans(b []byte) (spans fabric.Spans) {
 const Block = 8 << 10
 
 // A Ledger is memory that a worker shares with a server which maps its tensors. It has a state
-// for each request ID, and a slot for each of the server's loops. A slot is a word, and then a block.
+// for each request ID, marks for the first IDs, and a slot for each of the server's loops. A slot is a word, and then a block.
 type Ledger []byte
 
 // The bits of a request's state.
@@ -70,11 +70,14 @@ const (
 
 const (
 	statesSize = MaxIDs / 4
+	markedIDs  = 256
+	marksSize  = 128
+	slotsAt    = statesSize + markedIDs*marksSize
 	slotStride = 64 + Block
 )
 
 // LedgerSize is the size for a server with so many loops.
-func LedgerSize(loops int) int { return statesSize + loops*slotStride }
+func LedgerSize(loops int) int { return slotsAt + loops*slotStride }
 
 func (l Ledger) state(id uint32) (*atomic.Uint32, uint32) {
 	return (*atomic.Uint32)(unsafe.Pointer(&l[id/16*4:][:4][0])), id % 16 * 2
@@ -99,12 +102,24 @@ func (l Ledger) Clear(id uint32) {
 	}
 }
 
+// Blocks is how many a window has.
+func Blocks(length int64) int { return int((length + Block - 1) / Block) }
+
+// Marks gives a byte for each block of a round in place, which the server sets when it has written that.
+// If there is no room for them here it returns nil, and the request lends them as a third grant.
+func (l Ledger) Marks(id uint32, length int64) []byte {
+	if id >= markedIDs || Blocks(length) > marksSize {
+		return nil
+	}
+	return l[statesSize+id*marksSize:][:Blocks(length)]
+}
+
 // Loops is how many slots there are.
-func (l Ledger) Loops() int { return (len(l) - statesSize) / slotStride }
+func (l Ledger) Loops() int { return (len(l) - slotsAt) / slotStride }
 
 // Slot gives a loop's. While the word is not 0, the block holds the result that [BlockTag] names.
 func (l Ledger) Slot(loop int) (word *uint64, block []byte) {
-	slot := l[statesSize+loop*slotStride:][:slotStride]
+	slot := l[slotsAt+loop*slotStride:][:slotStride]
 	return (*uint64)(unsafe.Pointer(&slot[0])), slot[slotStride-Block:]
 }
 

@@ -51,20 +51,17 @@ func (rd *round) share() int64 { return rd.Layout.ShareOf(rd.service.host.Rank, 
 
 // check sets a bit of the request's state, unless it is 0, and fails if the worker has withdrawn.
 func (m *member) check(bit uint32) error {
-	if !m.watched {
+	if !m.flags.Has(wire.FlagWatched) {
 		return nil
 	}
-	c := m.conn
+	c, id := m.request.Conn, m.request.ID
 	if c.Ledger == nil || m.request.Progress.Len() > 0 && !m.request.Progress.Mapped() {
 		return core.Errorf(core.ErrLimit, "server %d cannot map the memory of worker %d", c.Host.Rank, c.Hello.Rank).Fix("see the server's log for why, or leave shm out of --provider")
 	}
-	if _, err := c.LedgerWindow.Borrow(0, 0); err != nil {
-		return err
-	}
 	if bit != 0 {
-		c.Ledger.Mark(m.id, bit)
+		c.Ledger.Mark(id, bit)
 	}
-	if c.Ledger.State(m.id)&wire.Withdrawn != 0 {
+	if c.Ledger.State(id)&wire.Withdrawn != 0 {
 		return core.Errorf(core.ErrRevoked, "worker %d gave up the round", c.Hello.Rank)
 	}
 	return nil
@@ -140,7 +137,7 @@ func (rd *round) end(err error) {
 			}
 			q.Answer(result, nil)
 		}
-		*m = member{arrived: m.arrived}
+		m.request = nil
 	}
 	clear(rd.Operands)
 	rd.failure, rd.Result = err, nil

@@ -4,13 +4,13 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/service"
+	"github.com/pinion-ps/pinion/kv/internal/tensor"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -147,8 +147,10 @@ func (s *Service) share(c *service.Conn, _ *wire.Request, d *fabric.Delivery) er
 	if len(d.Windows) != 1 || c.LedgerWindow.Len() > 0 || d.Windows[0].Len() != size || !d.Windows[0].Writable() {
 		return wire.Malformed("ledger")
 	}
-	c.LedgerWindow = d.Windows[0]
-	if c.Ledger, _ = c.LedgerWindow.Borrow(0, size); uintptr(unsafe.Pointer(unsafe.SliceData(c.Ledger)))%8 != 0 { // Rounds say so if it is not mapped.
+	if c.LedgerWindow = d.Windows[0]; c.LedgerWindow.Hold() == nil { // Rounds say so if it is not mapped.
+		c.Ledger, _ = c.LedgerWindow.Borrow(0, size)
+	}
+	if tensor.Address(c.Ledger)%8 != 0 {
 		return wire.Malformed("ledger")
 	}
 	return nil

@@ -79,23 +79,20 @@ type round struct {
 	missing int
 	failure error
 
-	finished bool    // some worker has had its result, from an earlier server
-	landed   bool    // and so have all
-	repairs  bool    // some worker holds a part of the result
-	keeper   *member // whose ledger takes the blocks, or nil
+	finished bool             // some worker has had its result, from an earlier server
+	landed   bool             // and so have all
+	held     []fabric.Spans   // by index, where in the server's share a worker's input is the result; nil if none is
+	keeper   *service.Request // whose ledger takes the blocks, or nil
+	marks    []byte           // the keeper's
 	receipt  wire.Receipt
 	confirmation
 }
 
 // A member is one worker's part in a round.
 type member struct {
-	arrived  bool
-	request  *service.Request // nil if it takes no part, or has been answered
-	conn     *service.Conn
-	id       uint32
-	watched  bool
-	held     fabric.Spans // of the server's share: where its input is the result
-	progress []byte       // a byte for each block of its window
+	request *service.Request // nil if it takes no part, or has been answered
+	flags   wire.Flags
+	arrived bool
 }
 
 func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
@@ -119,14 +116,13 @@ func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery)
 		q.Answer(nil, err)
 		return nil
 	}
-	m := &rd.members[index]
-	*m, rd.Operands[index], q.Task = member{arrived: true, request: q, conn: c, id: r.ID, watched: r.Flags.Has(wire.FlagWatched)}, &q.Operand, rd
-	if !q.InlineIn {
-		m.held = wire.ParseSpans(d.Payload)
+	rd.members[index], rd.Operands[index], q.Task = member{q, r.Flags, true}, &q.Operand, rd
+	if !q.InlineIn && len(d.Payload) > 0 {
+		*container.At(&rd.held, index) = wire.ParseSpans(d.Payload)
 	}
 	rd.missing--
 	rd.finished, rd.landed = rd.finished || r.Flags.Has(wire.FlagKept|wire.FlagLanded), rd.landed || r.Flags.Has(wire.FlagLanded)
-	rd.repairs, rd.receipt.Settled = rd.repairs || len(m.held) > 0, min(rd.receipt.Settled, uint64(r.Stamp))
+	rd.receipt.Settled = min(rd.receipt.Settled, uint64(r.Stamp))
 	switch {
 	case rd.failure != nil:
 		rd.end(rd.failure)
@@ -190,7 +186,7 @@ func (s *Service) open(k *key, i int, r *wire.Request, layout wire.Layout) *roun
 	s.host.Pipeline.Init(&rd.Task, r, layout, g.size)
 	rd.Key, rd.Lane, rd.Work = k.name, &g.lane, rd
 	rd.service, rd.key, rd.seq, rd.failure, rd.receipt = s, k, r.Seq, nil, wire.Receipt{Settled: math.MaxUint64}
-	rd.finished, rd.landed, rd.repairs, rd.keeper = false, false, false, nil
+	rd.finished, rd.landed, rd.held, rd.keeper = false, false, nil, nil
 	rd.spec = wire.Spec{DType: r.DType, Shape: append(rd.spec.Shape[:0], r.Shape...)}
 	rd.members, rd.missing = container.Zeroed(rd.members, g.size), g.size
 	k.open = slices.Insert(k.open, i, rd)

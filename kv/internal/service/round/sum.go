@@ -13,12 +13,15 @@ import (
 func (rd *round) Begin() (err error) {
 	for i := 0; i < len(rd.members) && err == nil; i++ {
 		m := &rd.members[i]
-		if m.request == nil || m.request.Progress.Len() == 0 {
+		q := m.request
+		if q == nil || !m.flags.Has(wire.FlagInPlace) || !m.flags.Has(wire.FlagWatched) || !q.Dst.Mapped() {
 			continue
 		}
-		if err = m.check(wire.Begun); err == nil && rd.keeper == nil && m.request.Dst.Mapped() {
-			rd.keeper = m
-			m.progress, err = m.request.Progress.Borrow(0, m.request.Progress.Len())
+		if err = m.check(wire.Begun); err != nil || rd.keeper != nil {
+			continue
+		}
+		if rd.keeper, rd.marks = q, q.Conn.Ledger.Marks(q.ID, rd.End-rd.Offset); rd.marks == nil {
+			rd.marks, err = q.Progress.Borrow(0, wire.Blocks(rd.End-rd.Offset))
 		}
 	}
 	return err
@@ -26,8 +29,8 @@ func (rd *round) Begin() (err error) {
 
 // Prepare implements [pipeline.Work].
 func (rd *round) Prepare(st *pipeline.Step) (cost int, err error) {
-	if m := rd.keeper; m != nil {
-		_, err = m.request.Progress.Borrow(0, 0)
+	if q := rd.keeper; q != nil && q.Progress.Len() > 0 {
+		_, err = q.Progress.Borrow(0, 0) // The worker may have taken it back.
 	}
 	return st.Size * (len(st.Sources) + len(st.Mapped)), err
 }
@@ -35,7 +38,7 @@ func (rd *round) Prepare(st *pipeline.Step) (cost int, err error) {
 // Compute implements [pipeline.Work]. It adds the sources in rank order, element by element,
 // so the bits of the result depend neither on how the tensor is cut nor on which loop adds it.
 func (rd *round) Compute(st *pipeline.Step, local *loop.Local) error {
-	if len(st.Mapped) == 0 && !rd.repairs {
+	if len(st.Mapped) == 0 && rd.held == nil {
 		return rd.combine(st.Result, st.Sources)
 	}
 	// Large destinations that summing has not brought into the cache are written around it.
@@ -46,7 +49,7 @@ func (rd *round) Compute(st *pipeline.Step, local *loop.Local) error {
 	// The stores to a ledger need no fence. It is read only after this process has stopped.
 	room, tag := local.Block, new(uint64)
 	if rd.keeper != nil {
-		tag, room = rd.keeper.conn.Ledger.Slot(local.Loop)
+		tag, room = rd.keeper.Conn.Ledger.Slot(local.Loop)
 	}
 	local.Slices = container.Zeroed(local.Slices, len(st.Sources))
 	for at := 0; at < st.Size; at += len(room) {
@@ -57,11 +60,11 @@ func (rd *round) Compute(st *pipeline.Step, local *loop.Local) error {
 		if err := rd.combine(block, local.Slices); err != nil {
 			return err
 		}
-		if rd.repairs {
+		if rd.held != nil {
 			rd.repair(block, local.Slices, rd.Layout.InShare(st.Offset)+int64(at))
 		}
 		if rd.keeper != nil {
-			*tag = wire.BlockTag(rd.keeper.id, number)
+			*tag = wire.BlockTag(rd.keeper.ID, number)
 		}
 		for i, dst := range st.Mapped {
 			if bypass {
@@ -71,7 +74,7 @@ func (rd *round) Compute(st *pipeline.Step, local *loop.Local) error {
 			}
 		}
 		if rd.keeper != nil {
-			rd.keeper.progress[number] = 1
+			rd.marks[number] = 1
 			*tag = 0
 		}
 		if st.Result != nil {
@@ -90,12 +93,11 @@ func (rd *round) combine(result []byte, sources [][]byte) error {
 
 // repair replaces the sums of a block, which starts at an offset in the server's share, wherever a worker holds the result.
 func (rd *round) repair(block []byte, sources [][]byte, offset int64) {
-	for i := range rd.members {
-		m := &rd.members[i]
-		if m.request == nil {
+	for i, held := range rd.held {
+		if rd.members[i].request == nil {
 			continue
 		}
-		for _, span := range m.held {
+		for _, span := range held {
 			if from, to := max(span.From-offset, 0), min(span.To-offset, int64(len(block))); from < to {
 				copy(block[from:to], sources[0][from:to])
 			}

@@ -45,6 +45,8 @@ func (l *link) Read(p []byte) (int, error) {
 	return n, err
 }
 
+func (l *link) Unread() int { return l.in.Unread() }
+
 func (l *link) Write(parts [][]byte) (int, error) {
 	n, err := l.out.Write(parts)
 	if n > 0 {

@@ -108,7 +108,8 @@ func (s *connection) lend(r *request, header wire.Request) error {
 	r.src.Memory, r.dst.Memory, r.payload, r.result = nil, nil, r.listed, nil
 	r.src.Private, r.dst.Private, r.dst.Landed = false, false, nil
 	if header.Op == wire.Round {
-		header.Stamp = wire.Stamp(s.finished.seen)
+		r.stamp = wire.Stamp(s.finished.seen)
+		header.Stamp = r.stamp
 	}
 	switch {
 	case s.attempt == nil && suspends(header.Op):
@@ -252,7 +253,7 @@ func (s *connection) answered(id uint32, code wire.Code, d *fabric.Delivery) boo
 			return false
 		}
 		copy(r.result, d.Payload)
-		r.touched = true
+		r.touched, s.finished.seen = true, receipt.Serial
 		if k.epoch == s.client.generation.Generation {
 			if err = s.finished.add(r, receipt); err != nil {
 				k.cancel(err)

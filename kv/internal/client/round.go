@@ -33,6 +33,7 @@ func (c *Client) StartRound(ctx context.Context, flags wire.Flags, in, out []ten
 type roundState struct {
 	landed  fabric.Spans // where the result has replaced the input, if it is in place
 	touched bool         // some of the input may have been replaced
+	stamp   wire.Stamp   // with which it was last sent
 	watched bool         // its state is in the connection's ledger
 	marks   []byte       // see [wire.Ledger.Marks]; nil unless the server may write to the input
 	lent    *lentMarks   // if those are not in the ledger
@@ -73,9 +74,9 @@ func (s *connection) lendRound(r *request) (flags wire.Flags) {
 			if r.marks, r.watched = buffer.Bytes(), err == nil; r.watched {
 				r.lent = s.client.lentMarks.Get()
 				r.lent.buffer, r.lent.grant.Memory, r.lent.grant.Writable = buffer, r.marks, true
+				clear(r.marks)
 			}
 		}
-		clear(r.marks)
 	}
 	if !r.watched {
 		r.src.Private, r.dst.Private = true, true
@@ -111,8 +112,10 @@ func (s *connection) dropLedger() {
 
 // withdraw comes before takeBack, unless the round has succeeded. From then on the server neither begins nor finishes it.
 func (r *request) withdraw() {
-	if r.watched && r.server.ledger.Mark(r.id, wire.Withdrawn)&wire.Begun != 0 {
+	if r.watched && r.server.ledger.Withdraw(r.id, r.stamp) {
 		r.touched = true
+	} else {
+		r.marks = nil
 	}
 }
 
@@ -125,7 +128,7 @@ func (r *request) endWatch() {
 	r.watched, r.marks, r.lent = false, nil, nil
 }
 
-// salvage learns what a server that has stopped has written into the memory that it mapped, and finishes the blocks that it left torn.
+// salvage follows withdraw. It learns what a server that has stopped has written into the memory that it mapped, and finishes the blocks that it left torn.
 func (r *request) salvage() {
 	if r.marks == nil {
 		return
@@ -168,7 +171,7 @@ func cutFinished(log []byte) (serial uint64, header, result []byte, size int) {
 
 // add takes the receipt of a round whose result is in its output.
 func (f *finished) add(r *request, receipt wire.Receipt) (err error) {
-	for f.seen = receipt.Serial; f.log.Len() > 0; {
+	for f.log.Len() > 0 {
 		serial, _, _, size := cutFinished(f.log.Bytes())
 		if serial > receipt.Settled {
 			break

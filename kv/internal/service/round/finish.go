@@ -30,7 +30,7 @@ func (rd *round) Finish(err error) {
 	for i := range rd.members {
 		if m := &rd.members[i]; m.request != nil && err == nil {
 			inline, unconfirmed = inline || m.request.InlineOut, unconfirmed || m.request.Unconfirmed
-			err = m.check(0) // If it has taken its memory back, it may have changed its input while that was read.
+			err = m.check() // If it has taken its memory back, it may have changed its input while that was read.
 		}
 	}
 	switch share := uint64(rd.share()); {
@@ -49,8 +49,8 @@ func (rd *round) Finish(err error) {
 // share is how many of the round's bytes are this server's.
 func (rd *round) share() int64 { return rd.Layout.ShareOf(rd.service.host.Rank, rd.Offset, rd.End) }
 
-// check sets a bit of the request's state, unless it is 0, and fails if the worker has withdrawn.
-func (m *member) check(bit uint32) error {
+// check fails if the worker has withdrawn, or that cannot be seen.
+func (m *member) check() error {
 	if !m.flags.Has(wire.FlagWatched) {
 		return nil
 	}
@@ -58,10 +58,7 @@ func (m *member) check(bit uint32) error {
 	if c.Ledger == nil || m.request.Progress.Len() > 0 && !m.request.Progress.Mapped() {
 		return core.Errorf(core.ErrLimit, "server %d cannot map the memory of worker %d", c.Host.Rank, c.Hello.Rank).Fix("see the server's log for why, or leave shm out of --provider")
 	}
-	if bit != 0 {
-		c.Ledger.Mark(id, bit)
-	}
-	if c.Ledger.State(id)&wire.Withdrawn != 0 {
+	if c.Ledger.Withdrawn(id) {
 		return core.Errorf(core.ErrRevoked, "worker %d gave up the round", c.Hello.Rank)
 	}
 	return nil

@@ -91,6 +91,7 @@ type round struct {
 // A member is one worker's part in a round.
 type member struct {
 	request *service.Request // nil if it takes no part, or has been answered
+	stamp   wire.Stamp
 	flags   wire.Flags
 	arrived bool
 }
@@ -116,7 +117,7 @@ func (s *Service) announce(c *service.Conn, r *wire.Request, d *fabric.Delivery)
 		q.Answer(nil, err)
 		return nil
 	}
-	rd.members[index], rd.Operands[index], q.Task = member{q, r.Flags, true}, &q.Operand, rd
+	rd.members[index], rd.Operands[index], q.Task = member{q, r.Stamp, r.Flags, true}, &q.Operand, rd
 	if !q.InlineIn && len(d.Payload) > 0 {
 		*container.At(&rd.held, index) = wire.ParseSpans(d.Payload)
 	}

@@ -17,7 +17,10 @@ func (rd *round) Begin() (err error) {
 		if q == nil || !m.flags.Has(wire.FlagInPlace) || !m.flags.Has(wire.FlagWatched) || !q.Dst.Mapped() {
 			continue
 		}
-		if err = m.check(wire.Begun); err != nil || rd.keeper != nil {
+		if q.Conn.Ledger != nil {
+			q.Conn.Ledger.Begin(q.ID, m.stamp, rd.End-rd.Offset)
+		}
+		if err = m.check(); err != nil || rd.keeper != nil {
 			continue
 		}
 		if rd.keeper, rd.marks = q, q.Conn.Ledger.Marks(q.ID, rd.End-rd.Offset); rd.marks == nil {

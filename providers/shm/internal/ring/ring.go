@@ -157,6 +157,17 @@ type Consumer struct {
 	rest []byte // of the record before at
 }
 
+// Unread is what is left of the present record, or else the length of the next.
+func (c *Consumer) Unread() int {
+	if len(c.rest) > 0 {
+		return len(c.rest)
+	}
+	if head := c.Ring.cells[c.at.cells%cellCount].head.Load(); uint32(head) == c.at.cells+1 {
+		return int(head >> 32) // Read checks it.
+	}
+	return 0
+}
+
 // Read copies out as much as has arrived and fits.
 func (c *Consumer) Read(p []byte) (int, error) {
 	read := 0

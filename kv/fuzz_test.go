@@ -39,6 +39,8 @@ func FuzzService(f *testing.F) {
 	f.Add(header(wire.Send, 0, 0), header(wire.Receive, wire.FlagLast|wire.FlagTrace, 1), []byte{}, uint8(9), uint16(8))
 	f.Add(header(wire.Send, 0, 0), header(wire.Cancel, 0, 0), make([]byte, 8), uint8(0), uint16(0))
 	f.Add(header(wire.Send, wire.FlagLast|wire.FlagGivenUp, 0), header(wire.Round, wire.FlagGivenUp, 1), []byte{}, uint8(0), uint16(0))
+	f.Add(header(wire.Round, wire.FlagKept, 0), header(wire.Round, wire.FlagLanded, 1), make([]byte, 16), uint8(3), uint16(8))
+	f.Add(header(wire.Share, 0, 0), header(wire.Round, wire.FlagWatched|wire.FlagInPlace, 1), []byte{}, uint8(14), uint16(8))
 
 	f.Fuzz(func(t *testing.T, first, second, payload []byte, how uint8, lent uint16) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
@@ -64,7 +66,7 @@ func FuzzService(f *testing.F) {
 		}
 		peer, err := c.client.Node.Dial(ctx, addr, fabric.DialOptions{Handler: deaf{}, Info: wire.JSON(hello)})
 		require.NoError(t, err)
-		for _, op := range []wire.Op{wire.Open, wire.Enter} {
+		for _, op := range []wire.Op{wire.Open, wire.Enter, wire.Resumed} {
 			if hello.To == wire.Server {
 				require.NoError(t, peer.Send(ctx, fabric.Message{Header: header(op, 0, 0), Payload: wire.JSON(wire.Membership{Generation: 1, Size: 1})}))
 			}

@@ -58,7 +58,7 @@ func TestAFlagWithNoEffectIsRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		"push --round-timeout 1s a.npy":     "push does not take --round-timeout, which is for serve, server, pushpull",
 		"--threads 2 status":                "status does not take --threads",
-		"scheduler --advertise localhost": "scheduler does not take --advertise",
+		"scheduler --advertise localhost":   "scheduler does not take --advertise",
 		"serve --durability checkpoint":     "--durability has no effect without --data",
 		"server --workers 2":                "--workers has no effect on a server that joins a scheduler",
 		"list --plugin-checksums sums":      "without --plugin-dir",

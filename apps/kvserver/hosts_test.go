@@ -76,7 +76,10 @@ func crossFamilies(j *job, scheduler func(host string) string) {
 	four := j.on("four", scheduler("10.2.0.1"))
 	stranger := j.on("four", "").start("serve --listen 172.17.0.1:9000") // It has the job's name and token.
 	stranger.addr()
-	const sized = "server --workers 1 --servers 2 --streams 2"
+	sized := "server --streams 2"
+	if strings.HasPrefix(scheduler(""), "etcd:") {
+		sized += " --workers 1 --servers 2"
+	}
 	first := j.on("dual", scheduler("[fd01::1]")).start("%s --rank 0 --listen :9000 --data data", sized)
 	second := four.start("%s --rank 1 --data data", sized)
 	first.addr()

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -193,7 +194,9 @@ func TestStrangersDoNotDisturbAJob(t *testing.T) {
 func (j *job) refusesToStart(cause string) {
 	j.write("in.npy", ramp("tensor", 3, 1))
 	for _, command := range []string{"serve --listen 127.0.0.1:0", "server", "push in.npy", "pushpull in.npy -o sum.npy"} {
-		p := j.start("%s --scheduler %s", command, vacantAddr(j.t))
+		p := j.prepare("%s", command)
+		p.cmd.Env = append(slices.Clone(j.env), "PINION_SCHEDULER="+vacantAddr(j.t))
+		p.launch()
 		p.fails("no allowed provider works", cause)
 		assert.Empty(j.t, p.stdout.String())
 		assert.NotRegexp(j.t, "msg=(listening|serving)", p.stderr.String())

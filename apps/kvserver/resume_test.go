@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
@@ -47,7 +48,8 @@ func (j *job) trainers(kinds []string, sizes ...int) []*trainer {
 
 func (j *job) trainer(rank int, kind string, sizes ...int) (*trainer, error) {
 	w, err := kv.Join(j.t.Context(), kv.Config{
-		Scheduler: j.addr, Token: testToken, Rank: &rank, Providers: providersNamed(strings.Fields(kind)), PeerTimeout: j.patience, Logger: slog.New(slog.DiscardHandler),
+		Scheduler: j.addr, Token: testToken, Rank: &rank, Providers: providersNamed(strings.Fields(kind)), PeerTimeout: j.patience,
+		TLS: &fabric.TLS{Off: true}, Logger: slog.New(slog.DiscardHandler),
 	})
 	if err != nil {
 		return nil, err

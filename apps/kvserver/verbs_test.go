@@ -66,6 +66,10 @@ func TestVerbsSameBitsAsOtherProviders(t *testing.T) {
 	sameBits(verbsJob(t).up(3, 1), []string{"ibverbs", "ibverbs", "ibverbs"}, []string{"shm", "ibverbs", "tcp"})
 }
 
+func TestVerbsARoundOutlivesItsServer(t *testing.T) {
+	verbsJob(t, onlyVerbs, "PINION_TOKEN="+testToken).up(2, 1).trainThroughRestarts(2, []string{"ibverbs pool", "ibverbs"}, 1<<20, 20<<10, 8)
+}
+
 func TestVerbsEmptyTensor(t *testing.T) { emptyTensor(verbsJob(t, onlyVerbs), "ibverbs") }
 
 func TestVerbsKeysInDifferentOrders(t *testing.T) {

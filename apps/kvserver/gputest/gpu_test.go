@@ -22,6 +22,10 @@ import (
 // several has three pieces, of which the last is ragged.
 const several = 600_001
 
+func TestGPURoundsInPlace(t *testing.T) {
+	eachProvider(t, func(t *testing.T, provider string) { start(t, provider, 2, nil).checkRoundsInPlace(several) })
+}
+
 func TestGPUAndHostMix(t *testing.T) {
 	eachProvider(t, func(t *testing.T, provider string) {
 		for _, landing := range []*int{nil, new(0)} {

@@ -327,6 +327,45 @@ func (j *job) checkStoreAndRound(length int) {
 	requireRamp(j.t, tensors[0], 4)
 }
 
+// checkRoundsInPlace needs two workers. It sums tied tensors, and then has a call fail half-way and be repeated.
+func (j *job) checkRoundsInPlace(length int) {
+	tensors := []kv.Tensor{j.tensor(0, ownGPU, "t", length), j.tensor(1, poolGPU, "t", length)}
+	sum := func(beside func(rank int) kv.Tensor) (errs []error) {
+		var handles []kv.Handle
+		for rank, w := range j.workers {
+			both := []kv.Tensor{tensors[rank], beside(rank)}
+			if h, err := w.StartPushPull(j.ctx, kv.Sum, both, both); err == nil {
+				handles = append(handles, h)
+			} else {
+				errs = append(errs, err)
+			}
+		}
+		for _, h := range handles {
+			errs = append(errs, h.Wait(j.ctx))
+		}
+		return errs
+	}
+	fine := func(int) kv.Tensor { return kv.Wrap("other", []int32{1}) }
+	tied := func(rank int) kv.Tensor { t := tensors[rank]; t.Key = "tied"; return t }
+	for _, beside := range []func(int) kv.Tensor{fine, tied} {
+		fill(tensors[0], 1)
+		fill(tensors[1], 2)
+		require.NoError(j.t, errors.Join(sum(beside)...))
+		requireRamp(j.t, tensors[0], 3)
+		requireRamp(j.t, tensors[1], 3)
+	}
+	for _, err := range sum(func(rank int) kv.Tensor { return kv.Wrap("other", make([]int32, 1+rank)) }) {
+		require.ErrorIs(j.t, err, kv.ErrMismatch)
+	}
+	for _, err := range sum(fine) {
+		require.ErrorContains(j.t, err, "compute the input again")
+	}
+	fill(tensors[0], 1)
+	fill(tensors[1], 3)
+	require.NoError(j.t, errors.Join(sum(fine)...))
+	requireRamp(j.t, tensors[0], 4)
+}
+
 // command runs kvserver or bench, and returns all that it prints.
 func command(t testing.TB, env []string, line string) (string, error) {
 	words := strings.Fields(line)

@@ -45,6 +45,12 @@ func TestVerbsGPUPaths(t *testing.T) {
 	}
 }
 
+func TestVerbsGPURoundsInPlace(t *testing.T) {
+	if !rerun(t, through("dma-buf")...) {
+		start(t, "ibverbs", 2, nil).checkRoundsInPlace(70_001)
+	}
+}
+
 // With too little memlock for a stage, and too little BAR1 for a tensor, bytes go through the reserve.
 func TestVerbsGPUUnderSmallLimits(t *testing.T) {
 	if rerun(t, append(through("dma-buf"), "STANDIN_BAR1=262144", "CARD_REGISTRATIONS=3")...) {

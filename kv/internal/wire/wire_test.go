@@ -83,6 +83,7 @@ func FuzzRequest(f *testing.F) {
 func FuzzReply(f *testing.F) {
 	f.Add(AppendReply(nil, 9, 2))
 	f.Add((&Times{1, 2, 3, 4}).Append(AppendReply(nil, 9, 0)))
+	f.Add(Receipt{Serial: 300, Settled: 7, Keep: true}.Append(AppendReply(nil, 9, 0)))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if times, ok := ParseTimes(b); ok {
 			require.Equal(t, b[replyHead:], times.Append(nil))
@@ -93,6 +94,22 @@ func FuzzReply(f *testing.F) {
 			return
 		}
 		require.Equal(t, b[:5], AppendReply(nil, id, code))
+		if receipt, ok := ParseReceipt(b); ok && receipt.Settled <= receipt.Serial {
+			again, _ := ParseReceipt(receipt.Append(AppendReply(nil, id, code)))
+			require.Equal(t, receipt, again)
+		}
+	})
+}
+
+func FuzzSpans(f *testing.F) {
+	f.Add(AppendSpans(nil, fabric.Spans{{From: 32, To: 48}, {From: 0, To: 16}, {From: 8, To: 32}, {From: -1, To: 2}, {From: 70, To: 60}}))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		spans, end := ParseSpans(b), int64(-1)
+		for _, s := range spans {
+			require.True(t, end < s.From && s.From < s.To, spans)
+			end = s.To
+		}
+		require.Equal(t, spans, ParseSpans(AppendSpans(nil, spans)))
 	})
 }
 

@@ -70,15 +70,26 @@ func (w Window) Borrow(offset, n int) ([]byte, error) {
 	if !w.mapped || offset < 0 || n < 0 || n > w.size-offset {
 		return nil, core.Errorf(core.ErrInvalid, "cannot borrow %d bytes at %d: the window is not mapped, or has only %d", n, offset, w.size)
 	}
-	e := w.engine
-	e.conn.Lock()
-	defer e.conn.Unlock()
+	all, err := w.Memory()
+	if err != nil {
+		return nil, err
+	}
+	w.engine.node.counters.borrowed.Add(int64(n))
+	return all[offset : offset+n : offset+n], nil
+}
+
+// Memory is Borrow for the whole of a window that holds no payload, and so is not counted. It is nil unless the window is mapped.
+func (w Window) Memory() ([]byte, error) {
+	if !w.mapped {
+		return nil, nil
+	}
+	w.engine.conn.Lock()
+	defer w.engine.conn.Unlock()
 	entry, err := w.open()
 	if err != nil {
 		return nil, err
 	}
-	e.node.counters.borrowed.Add(int64(n))
-	return entry.mapped[offset : offset+n : offset+n], nil
+	return entry.mapped, nil
 }
 
 // Hold keeps the slices that Borrow returns valid, on any goroutine, until Unhold. That is so

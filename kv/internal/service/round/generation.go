@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/pipeline"
 	"github.com/pinion-ps/pinion/kv/internal/service"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -46,7 +45,10 @@ func (s *Service) Entered(c *service.Conn) error {
 		return wire.Malformed("membership")
 	}
 	g.size, s.host.Pipeline.Workers = m.Size, max(s.host.Pipeline.Workers, m.Size)
-	*container.At(&g.ranks, m.Index) = c.Hello.Rank + 1
+	if g.ranks == nil {
+		g.ranks = make([]int, g.size)
+	}
+	g.ranks[m.Index] = c.Hello.Rank + 1
 	return nil
 }
 

@@ -148,7 +148,7 @@ func (s *Service) share(c *service.Conn, _ *wire.Request, d *fabric.Delivery) er
 		return wire.Malformed("ledger")
 	}
 	if c.LedgerWindow = d.Windows[0]; c.LedgerWindow.Hold() == nil { // Rounds say so if it is not mapped.
-		c.Ledger, _ = c.LedgerWindow.Borrow(0, size)
+		c.Ledger, _ = c.LedgerWindow.Memory()
 	}
 	if tensor.Address(c.Ledger)%8 != 0 {
 		return wire.Malformed("ledger")

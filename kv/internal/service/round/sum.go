@@ -1,6 +1,8 @@
 package round
 
 import (
+	"cmp"
+
 	"github.com/pinion-ps/pinion/core/bulk"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/loop"
@@ -24,7 +26,9 @@ func (rd *round) Begin() (err error) {
 			continue
 		}
 		if rd.keeper, rd.marks = q, q.Conn.Ledger.Marks(q.ID, rd.End-rd.Offset); rd.marks == nil {
-			rd.marks, err = q.Progress.Borrow(0, wire.Blocks(rd.End-rd.Offset))
+			if rd.marks, err = q.Progress.Memory(); rd.marks == nil {
+				err = cmp.Or(err, wire.Malformed("round"))
+			}
 		}
 	}
 	return err
@@ -32,8 +36,8 @@ func (rd *round) Begin() (err error) {
 
 // Prepare implements [pipeline.Work].
 func (rd *round) Prepare(st *pipeline.Step) (cost int, err error) {
-	if q := rd.keeper; q != nil && q.Progress.Len() > 0 {
-		_, err = q.Progress.Borrow(0, 0) // The worker may have taken it back.
+	if q := rd.keeper; q != nil {
+		_, err = q.Progress.Memory() // The worker may have taken it back.
 	}
 	return st.Size * (len(st.Sources) + len(st.Mapped)), err
 }

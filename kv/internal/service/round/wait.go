@@ -28,7 +28,7 @@ func (s *Service) Waits(list []wire.Wait, now time.Duration) []wire.Wait {
 func (rd *round) wait(now time.Duration) wire.Wait {
 	w, ranks, rank := wire.Wait{Key: []byte(rd.Key), Home: rd.Layout.Home == rd.service.host.Rank, Age: now - rd.began}, rd.key.generation.ranks, -1
 	for index, m := range rd.members {
-		if rank++; index < len(ranks) && ranks[index] > 0 { // Otherwise it has not reached this server, and is taken to be the next.
+		if rank++; ranks[index] > 0 { // Otherwise it has not reached this server, and is taken to be the next.
 			rank = ranks[index] - 1
 		}
 		if !m.arrived {

@@ -163,6 +163,22 @@ func TestAHangExplainsItself(t *testing.T) {
 	assert.Equal(t, map[string][]int{"key0": {1}, "key1": {0}}, missing)
 }
 
+func TestABarrierSaysWhomItWaitsFor(t *testing.T) {
+	t.Parallel()
+	var log lines
+	j := startJob(t, 3, 1, kv.Config{PeerTimeout: 3 * time.Second, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	ws := j.join()
+	brief, cancel := context.WithTimeout(j.ctx, 1500*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, ws[1].Barrier(brief), context.DeadlineExceeded)
+	line := `msg="a barrier waits" role=worker rank=1 .* missing="worker 0, worker 2"`
+	require.Eventually(t, func() bool { return log.match(line) }, time.Minute, 10*time.Millisecond)
+	status, err := kv.Status(j.ctx, j.cfg)
+	require.NoError(t, err)
+	require.Len(t, status.Waits, 1)
+	assert.Equal(t, []int{0, 2}, status.Waits[0].Missing)
+}
+
 func TestAServersRoundTimeoutApplies(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 2, 2, kv.Config{RoundTimeout: 200 * time.Millisecond})

@@ -29,16 +29,16 @@ type JobStatus struct {
 	Largest []KeySize
 	Slowest []Lag
 
-	// Waits has the ten keys that have waited longest.
+	// Waits has the ten keys that have waited longest, and then the barrier that has.
 	Waits []Wait
 }
 
-// A Wait is a round, or an exchange, that some workers have yet to join. Its key is cut off after 256 bytes.
+// A Wait is a round, an exchange or a barrier that some workers hold up. Its key is cut off after 256 bytes.
 type Wait struct {
-	Key      string
-	Exchange bool
-	Age      time.Duration
-	Missing  []int // the first 64 ranks; none if an exchange waits for the server's own code
+	Key     string
+	Kind    string // "round", "exchange", or "barrier", which has no key
+	Age     time.Duration
+	Missing []int // the first 64 ranks; none if an exchange waits for the server's own code
 }
 
 // WorkerStatus is one of the first 64 workers that are present.
@@ -117,6 +117,9 @@ func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
 		}
 	}
 	status.rank(reports)
+	if b := roster.Barrier; b != nil {
+		status.Waits = append(status.Waits, Wait{Kind: b.Kind, Age: b.Age, Missing: b.Missing})
+	}
 	return status, nil
 }
 
@@ -125,7 +128,7 @@ func (j *JobStatus) rank(reports []wire.ServerReport) {
 	for _, r := range reports {
 		for _, w := range r.Waits {
 			if key := string(w.Key); w.Age > waits[key].Age {
-				waits[key] = Wait{key, w.Exchange, w.Age, w.Missing}
+				waits[key] = Wait{key, w.Kind, w.Age, w.Missing}
 			}
 		}
 		for _, k := range r.Largest {

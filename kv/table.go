@@ -111,6 +111,7 @@ func (c *Client) StepRows(ctx context.Context, t Table, o Optimizer, ids []uint6
 
 // StartStepRows is [Client.StartPushRows] for gradients. Those of a repeated id are summed, and applied once.
 // Only the rows that are named change, momentum and weight decay included. Adam counts the table's calls.
+// A call with a gradient that is not finite is refused.
 func (c *Client) StartStepRows(ctx context.Context, t Table, o Optimizer, ids []uint64, gradients []float32) (Handle, error) {
 	rule, err := o.rule()
 	return c.startRows(ctx, wire.Request{Op: wire.PushRows, Flags: wire.FlagStep, Rule: rule}, err, t, ids, gradients)

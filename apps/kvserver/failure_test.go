@@ -181,7 +181,7 @@ func TestPushThatIsCutShortStoresNothing(t *testing.T) {
 
 // Other programs may use /dev/shm meanwhile, so this looks at what the job's own processes hold.
 func TestNothingIsLeftInDevShm(t *testing.T) {
-	j := local.newJob(t, "PINION_PROVIDER=shm")
+	j := local.newJob(t, "PINION_PROVIDER=shm").impatient()
 	before, err := os.ReadDir("/dev/shm")
 	require.NoError(t, err)
 	workers := endlessRound(j.up(2, 1))

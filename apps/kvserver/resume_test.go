@@ -9,8 +9,11 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"os"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -226,6 +229,41 @@ func TestRepeatingARoundAfterAWorkerWasLostGivesNoMix(t *testing.T) {
 			require.NoError(t, leaving.Wait())
 		}
 	})
+}
+
+func TestAWorkerThatHasFinishedStaysForOneThatHasNot(t *testing.T) {
+	t.Parallel()
+	j, values := storeJob(t).up(2, 2), addends(2, 1<<10)
+	for range 6 {
+		servers := slices.Clone(j.services[1:])
+		var first sync.Once
+		var workers errgroup.Group
+		for _, tr := range j.trainers([]string{"shm", "tcp"}, 1<<10) {
+			workers.Go(func() error {
+				tr.fill(values, 0)
+				err := tr.sum(t.Context(), values, 0)
+				first.Do(func() {
+					for _, p := range servers {
+						err = errors.Join(err, p.cmd.Process.Kill())
+					}
+				})
+				return errors.Join(err, tr.Close())
+			})
+		}
+		for rank, p := range servers {
+			p.wait()
+			j.services[1+rank] = j.start("server --rank %d", rank)
+		}
+		require.NoError(t, workers.Wait())
+	}
+}
+
+func TestAStoppedWorkerIsNamedInTheMiddleOfARound(t *testing.T) {
+	t.Parallel()
+	j := local.newJob(t, "PINION_PROVIDER=tcp")
+	endlessRound(j.up(2, 1))[1].signal(syscall.SIGSTOP)
+	waits := regexp.MustCompile(`round +[\d.]+ s +1\n`)
+	j.until("the wait to show", func() bool { return waits.MatchString(j.start("status").succeeds()) })
 }
 
 func TestAWorkerThatIsLostWhileAServerIsAwayEndsTheRound(t *testing.T) {

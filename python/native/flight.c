@@ -10,6 +10,7 @@
 void land(flight *f) {
 	for (size_t i = 0; i < f->count; i++)
 		let_go(&f->holds[i]);
+	lib.free_error(f->error);
 	Py_XDECREF(f->write_back);
 	Py_XDECREF(f->lease);
 	PyMem_Free(f);
@@ -104,16 +105,26 @@ static flight *board(launch *l, PyObject *in, PyObject *out, int unnamed, size_t
 	return f;
 }
 
+// may_have_copies reports whether a call has destinations, and a source that went through hooks.adapt.
+static int may_have_copies(const flight *f, size_t sources) {
+	for (size_t i = 0; sources < f->count && i < sources; i++)
+		if (f->holds[i].object && PyTuple_CheckExact(f->holds[i].object))
+			return 1;
+	return 0;
+}
+
 int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unnamed, size_t traces, PyObject *const *last) {
 	if (prepare(&l->blocking, last[1]))
 		return -1;
 	reap(2);
 	PyObject *in = listed(sources), *out = in ? listed(destinations) : NULL;
 	flight *f = out ? board(l, in, out, unnamed, traces, last[0]) : NULL;
-	if (!f && out && PyErr_ExceptionMatches(hooks.irregular)) {
+	if (f ? may_have_copies(f, l->first_count) : out && PyErr_ExceptionMatches(hooks.irregular)) {
 		PyErr_Clear();
-		PyObject *staged = PyObject_CallFunctionObjArgs(hooks.stage, out, NULL);
-		if (staged && (f = board(l, in, PyTuple_GetItem(staged, 0), unnamed, traces, last[0])))
+		PyObject *staged = PyObject_CallFunctionObjArgs(hooks.stage, in, out, NULL);
+		if (f && staged != Py_None)
+			land(f), f = NULL;
+		if (!f && staged && PyTuple_Size(staged) == 2 && (f = board(l, in, PyTuple_GetItem(staged, 0), unnamed, traces, last[0])))
 			f->write_back = Py_NewRef(PyTuple_GetItem(staged, 1));
 		Py_XDECREF(staged);
 	}

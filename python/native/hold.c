@@ -11,6 +11,7 @@ void let_go(hold *h) {
 	PyBuffer_Release(&h->view);
 	Py_CLEAR(h->object);
 	Py_CLEAR(h->storage);
+	Py_CLEAR(h->written);
 	Py_CLEAR(h->key);
 }
 
@@ -128,23 +129,28 @@ static int hold_storage(hold *h, PyObject *tensor, int writes) {
 	static PyObject *name;
 	if (!name && !(name = PyUnicode_InternFromString("untyped_storage")))
 		return -1;
-	if (!(h->storage = PyObject_CallMethodObjArgs(tensor, name, NULL)))
-		return -1;
-	h->object = writes ? PyTuple_Pack(1, tensor) : NULL;
-	PyObject *told = h->object ? PyObject_CallFunctionObjArgs(hooks.changed, h->object, NULL) : NULL;
+	return (h->storage = PyObject_CallMethodObjArgs(tensor, name, NULL)) && (!writes || (h->written = PyTuple_Pack(1, tensor))) ? 0 : -1;
+}
+
+// A tensor that hooks.adapt has lent comes with a function for this, since older releases of PyTorch have another.
+int note_change(hold *h) {
+	if (!h->written)
+		return 0;
+	PyObject *told = PyTuple_CheckExact(h->written) ? PyObject_CallFunctionObjArgs(hooks.changed, h->written, NULL) : PyObject_CallNoArgs(h->written);
 	Py_XDECREF(told);
-	return writes && !told ? -1 : 0;
+	return told ? 0 : -1;
 }
 
 // The hook gives a buffer or a capsule, and the true type if that one stands in for it.
 static int adapt(hold *h, pinion_tensor *t, PyObject *object, int writes, PyObject *after) {
 	if (borrow(h, object))
 		return from_dlpack(h, t, &h->lent->tensor, h->lent->flags, writes) || hold_storage(h, object, writes) ? -1 : 0;
-	PyObject *source;
+	PyObject *source, *written = NULL;
 	int dtype;
 	h->object = PyObject_CallFunctionObjArgs(hooks.adapt, h->key, object, writes ? Py_True : Py_False, after, NULL);
-	if (!h->object || !PyArg_ParseTuple(h->object, "Oi", &source, &dtype))
+	if (!h->object || !PyArg_ParseTuple(h->object, "Oi|O", &source, &dtype, &written))
 		return -1;
+	h->written = Py_XNewRef(written);
 	if (!from_buffer(h, t, source) && from_capsule(h, t, source, writes))
 		return -1;
 	if (dtype > 0 && dtype <= LAST_DTYPE && dtypes[dtype].bits == dtypes[t->dtype].bits)
@@ -172,5 +178,5 @@ int take_hold(hold *h, pinion_tensor *t, PyObject *object, int writes, PyObject 
 	}
 	if (writes && h->readonly)
 		return invalid("give a writable tensor, such as a copy of it", "tensor %R is a destination, and it is read-only", h->key);
-	return t->gpu == PINION_HOST ? 0 : set_ready(t, object, after);
+	return note_change(h) || (t->gpu != PINION_HOST && set_ready(t, object, after)) ? -1 : 0;
 }

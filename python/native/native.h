@@ -72,12 +72,16 @@ typedef struct {
 	PyObject *storage; // a PyTorch tensor's, which the tensor itself may give up
 	Py_buffer view;
 	struct dl_versioned *lent;
+	PyObject *written; // for note_change, if it is PyTorch's and a destination
 	int readonly;
 } hold;
 
 // It fills t but for its key. h starts zeroed and has its key, and is to be let go even after a failure.
 int take_hold(hold *h, pinion_tensor *t, PyObject *object, int writes, PyObject *after);
 void let_go(hold *h);
+
+// It tells autograd that a destination is being changed.
+int note_change(hold *h);
 
 // tensor.c
 
@@ -117,6 +121,8 @@ typedef struct flight {
 	struct flight *later, **link; // among those that nobody waits for yet
 	PyObject *capsule;            // its handle's, which it does not own; or NULL
 	call_kind kind;
+	int ended; // poll has found it finished, and has taken its error
+	pinion_error *error;
 	pinion_call call;
 	size_t count, room, trace_count;
 	pinion_tensor *tensors;

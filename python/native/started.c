@@ -24,9 +24,38 @@ static void unlist(flight *f) {
 	f->link = NULL, f->capsule = NULL;
 }
 
+// deliver does what is left for a call that has succeeded. Autograd may have saved a destination since the call was started.
+static int deliver(flight *f) {
+	PyObject *result = f->write_back ? PyObject_CallNoArgs(f->write_back) : Py_NewRef(Py_None);
+	Py_XDECREF(result);
+	if (result)
+		Py_CLEAR(f->write_back);
+	for (size_t i = 0; result && f->call && i < f->count; i++) {
+		if (note_change(&f->holds[i]))
+			return -1;
+		Py_CLEAR(f->holds[i].written);
+	}
+	return result ? 0 : -1;
+}
+
+// outcome waits for a started call, and gives its error to the caller.
+static pinion_error *outcome(flight *f, const pinion_context *context) {
+	pinion_error *error = f->ended ? f->error : lib.wait(context, f->call);
+	f->error = NULL;
+	return error;
+}
+
+// has_finished does not wait. A call that cannot be asked, as in a forked child, counts as finished.
+static int has_finished(flight *f) {
+	int finished = 1;
+	if (!f->ended)
+		lib.free_error(lib.poll(f->call, &finished));
+	return finished;
+}
+
 // finish ends a call whose outcome is known.
 static PyObject *finish(flight *f, int status) {
-	PyObject *result = status ? NULL : f->write_back ? PyObject_CallNoArgs(f->write_back) : Py_NewRef(Py_None);
+	PyObject *result = status || deliver(f) ? NULL : Py_NewRef(Py_None);
 	if (result && f->trace_count) {
 		Py_DECREF(result);
 		result = PyBytes_FromStringAndSize((char *)f->traces, f->trace_count * sizeof *f->traces);
@@ -72,15 +101,23 @@ static void warn(pinion_error *error) {
 	lib.free_error(error);
 }
 
+// It is 1 from the program's end, and 2 once a write has failed since. The status is then all that can tell.
+static int exiting;
+
+static void exit_in_failure(void) {
+	fflush(NULL);
+	_exit(1);
+}
+
 // abandon ends a call that nobody will wait for, or lists it if it has not finished. It leaves a pending exception as it is.
 static void abandon(flight *f) {
 	PyObject *type, *value, *traceback;
 	PyErr_Fetch(&type, &value, &traceback);
-	int finished = 1;
-	lib.free_error(lib.poll(f->call, &finished));
-	if (finished) {
+	if (has_finished(f)) {
 		unlist(f);
-		pinion_error *error = lib.wait(NULL, f->call);
+		pinion_error *error = outcome(f, NULL);
+		if (error && error->kind != PINION_FORKED && f->kind == WRITE && exiting == 1)
+			exiting = Py_AtExit(exit_in_failure) ? 1 : 2;
 		PyObject *result = finish(f, error != NULL);
 		if (!result && !error)
 			PyErr_WriteUnraisable(NULL);
@@ -138,7 +175,7 @@ FAST(wait) {
 	if (!f)
 		return invalid("", "this call was interrupted, or another thread is waiting for it"), NULL;
 	unlist(f);
-	return finish(f, BLOCK(&b, lib.wait(&b.context, f->call)));
+	return finish(f, BLOCK(&b, outcome(f, &b.context)));
 }
 
 FAST(poll) {
@@ -147,7 +184,19 @@ FAST(poll) {
 	if (!PyCapsule_GetPointer(args[0], FLIGHT))
 		return NULL;
 	flight *f = PyCapsule_GetContext(args[0]);
-	return f && check(lib.poll(f->call, &finished)) ? NULL : PyBool_FromLong(finished);
+	if (f && !f->ended) {
+		if (check(lib.poll(f->call, &finished)))
+			return NULL;
+		// Results that went through copies are put in place now. If that fails, wait tries again, and raises.
+		if (finished) {
+			PyCapsule_SetContext(args[0], NULL); // That lets other threads run, none of which may end the flight meanwhile.
+			f->capsule = NULL, f->ended = 1, f->error = lib.wait(NULL, f->call);
+			if (!f->error && deliver(f))
+				PyErr_Clear();
+			PyCapsule_SetContext(f->capsule = args[0], f);
+		}
+	}
+	return PyBool_FromLong(finished || (f && f->ended));
 }
 
 FAST(spent) {
@@ -163,23 +212,20 @@ static double now(void) {
 
 // unfinished reports whether settle has to wait.
 static int unfinished(PyObject *lease, int collectives) {
-	for (flight *f = unwaited; f; f = f->later) {
-		int finished = 1;
-		if ((lease == Py_None || lease == f->lease) && (f->kind == WRITE || (f->kind == COLLECTIVE && collectives)))
-			lib.free_error(lib.poll(f->call, &finished));
-		if (!finished)
+	for (flight *f = unwaited; f; f = f->later)
+		if ((lease == Py_None || lease == f->lease) && (f->kind == WRITE || (f->kind == COLLECTIVE && collectives)) && !has_finished(f))
 			return 1;
-	}
 	return 0;
 }
 
 // It takes a lease, or None at the program's end. It waits for the writes that were started under that, and for so many seconds for the calls
-// that other processes wait for. At the program's end, the failure of a call that nobody has waited for is a warning.
+// that other processes wait for. At the program's end, the failure of a call that nobody has waited for is a warning, and for a write also status 1.
 PyObject *py_settle(PyObject *Py_UNUSED(module), PyObject *args) {
 	PyObject *lease;
 	double patience, start = now();
 	if (!PyArg_ParseTuple(args, "Od", &lease, &patience))
 		return NULL;
+	exiting = exiting ? exiting : lease == Py_None;
 	while (unfinished(lease, now() - start < patience)) {
 		PyThreadState *thread = PyEval_SaveThread();
 		usleep(1000);

@@ -7,6 +7,7 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -78,6 +79,15 @@ def clipping_keeps_the_ranks_alike(worker):
     assert len(set(norms)) == 1
 
 
+def a_sharded_model_accumulates(worker):
+    items = pinion.nn.Embedding(worker, pinion.Table(f"sharded {rank}", 4), pinion.SGD(1))
+    model = fully_shard(nn.Sequential(items, nn.Linear(4, 2)))
+    for _ in range(3):
+        model(torch.tensor([1])).sum().backward()
+    items.step()
+    torch.testing.assert_close(worker.pull_rows(items.table, torch.tensor([1]))[0], -3 * model[1].weight.full_tensor().sum(0))
+
+
 if __name__ == "__main__":
     rank, ranks = int(sys.argv[3]), int(sys.argv[4])
     warnings.simplefilter("ignore")
@@ -88,4 +98,5 @@ if __name__ == "__main__":
             torch.testing.assert_close(train(name, worker), train(name, None), msg=lambda text, name=name: f"{name}: {text}")
             print(name)
         clipping_keeps_the_ranks_alike(worker)
+        a_sharded_model_accumulates(worker)
     dist.destroy_process_group()

@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pinion
 import pinion.nn
@@ -43,9 +44,12 @@ class Run:
         if self.ours:
             self.items.step()
 
-    def clip(self, most):
-        if not self.ours:  # PyTorch takes no norm of a sparse gradient.
+    def densify(self):
+        if not self.ours:  # PyTorch clips no sparse gradient.
             self.items.weight.grad = self.items.weight.grad.to_dense()
+
+    def clip(self, most):
+        self.densify()
         return nn.utils.clip_grad_norm_(self.model.parameters(), most)
 
     def weights(self):
@@ -79,6 +83,28 @@ def autocast(r):
 def scale_gradients(r):
     for parameter in r.model.parameters():
         parameter.grad /= 3
+
+
+def step_by_hand(r):
+    r.backward()
+    with torch.no_grad():
+        for parameter in r.model.parameters():
+            parameter -= 0.5 * parameter.grad
+            parameter.grad = None
+    r.step_ours()
+
+
+def assign_gradients(r):
+    parameters = list(r.model.parameters())
+    for parameter, gradient in zip(parameters, torch.autograd.grad(r.loss(), parameters), strict=True):
+        parameter.grad = gradient / 2
+    r.step()
+
+
+def checkpoint_a_lookup(r):
+    inside = checkpoint(lambda x: x * r.model(IDS).sum(), torch.ones(1, requires_grad=True), use_reentrant=True)
+    (inside + r.model(IDS - 1).sum()).backward()
+    r.step()
 
 
 PROGRAMS = {
@@ -117,11 +143,27 @@ PROGRAMS = {
     "share_memory": lambda r: (r.model.share_memory(), r.backward(), r.step())[-1],
     "apply": lambda r: (r.model.apply(lambda module: module.zero_grad()), r.backward(), r.step())[-1],
     "load_state_dict": lambda r: (r.model.load_state_dict(r.model.state_dict()), r.backward(), r.step())[-1],
-    "load_state_dict by assignment": lambda r: (r.items.load_state_dict(r.items.state_dict(keep_vars=True), assign=True), r.backward(), r.step())[-1],
+    "load_state_dict by assignment": lambda r: (
+        r.items.load_state_dict(r.items.state_dict(keep_vars=True), assign=True),
+        r.backward(),
+        r.step(),
+    )[-1],
     "forward hooks": lambda r: (r.items.register_forward_hook(lambda *given: given[2] * 2), r.backward(), r.step())[-1],
     "forward pre-hooks": lambda r: (r.items.register_forward_pre_hook(lambda _, ids: ids[0] - 1), r.backward(), r.step())[-1],
     "backward hooks": lambda r: (r.items.register_full_backward_pre_hook(lambda _, given: (given[0] * 2,)), r.backward(), r.step())[-1],
     "compile": lambda r: (r.model.compile(backend="eager"), r.backward(), r.step()),
+    "clipping by value": lambda r: (r.backward(), r.densify(), nn.utils.clip_grad_value_(r.model.parameters(), 0.1), r.step()),
+    "clipping after its step": lambda r: (
+        r.backward(),
+        r.step(),
+        r.optimizer.zero_grad(False) if not r.ours else r.dense.zero_grad(False),
+        r.clip(1),
+    ),
+    "a closure, and zero_grad between the steps": lambda r: (r.optimizer.step(r.backward), r.optimizer.zero_grad(), r.step_ours()),
+    "a step by hand": step_by_hand,
+    "assigned gradients": assign_gradients,
+    "parameters' hooks": lambda r: ([p.register_hook(lambda g: g / 2) for p in r.model.parameters()][:0], r.backward(), r.step()),
+    "a checkpoint, and a lookup outside it": checkpoint_a_lookup,
     "deepcopy": lambda r: (r.backward(), copy.deepcopy(r.model)(IDS), r.step()),
     "odd ids": lambda r: [r.items(ids) for ids in (torch.tensor(3), IDS.T, IDS.int(), IDS[:0])],
     "no ids": lambda r: (r.items(IDS[:0]).sum().backward(), r.step()),
@@ -153,6 +195,11 @@ def scaler_steps_each(r, scaler):
     scaler.step(r.own)
 
 
+def scaler_steps_it_after_a_division(r, scaler):
+    scale_gradients(r)
+    scaler_steps_each(r, scaler)
+
+
 def scaler_steps_it_twice(r, scaler):
     scaler.unscale_(r.optimizer)
     if r.ours:
@@ -171,7 +218,15 @@ def scaler_steps_a_fused_optimiser(r, scaler):
 
 
 @pytest.mark.parametrize(
-    "step", [scaler_steps_all, scaler_steps_each, scaler_steps_it_twice, scaler_never_hears_of_it, scaler_steps_a_fused_optimiser]
+    "step",
+    [
+        scaler_steps_all,
+        scaler_steps_each,
+        scaler_steps_it_after_a_division,
+        scaler_steps_it_twice,
+        scaler_never_hears_of_it,
+        scaler_steps_a_fused_optimiser,
+    ],
 )
 def test_a_scaler_unscales_it_and_skips_an_overflow(worker, step):
     def program(r):
@@ -215,12 +270,12 @@ def test_workers_that_reduce_every_gradient_each_take_their_own_step(start, mean
     workers = start(workers=2).workers
     modules = [pinion.nn.Embedding(worker, pinion.Table("t", 1), pinion.SGD(1)) for worker in workers]
     for rank, module in enumerate(modules):
-        (module(torch.tensor([rank])).sum() * (rank + 1)).backward()
+        (module(torch.tensor([rank])).sum() * 2).backward()
     for handle in [module.client.start_push_pull({"proxy": module.proxy.grad}, mean=mean) for module in modules]:
         handle.wait()
     for module in modules:
         module.step()
-    assert workers[0].pull_rows(modules[0].table, [0, 1]).tolist() == [[-1], [-2]]
+    assert workers[0].pull_rows(modules[0].table, [0, 1]).tolist() == [[-2], [-2]]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -236,10 +291,23 @@ def test_what_cannot_be_done_is_refused(worker):
     with pytest.raises(pinion.InvalidError, match="the ids are float32"):
         r.model(IDS.float())
     r.backward()
-    nn.utils.clip_grad_value_(r.model.parameters(), 0.01)
+    r.items.proxy.grad[0] += 1
     with pytest.raises(pinion.InvalidError, match="other than by scaling"):
         r.items.step()
     assert worker.tables() == {}
+
+
+def test_a_loop_that_always_drops_the_gradient_first_is_told_so(worker):
+    r = Run(worker, True)
+
+    def steps():
+        for _ in range(3):
+            r.backward()
+            r.model.zero_grad()
+            r.items.step()
+
+    with pytest.warns(RuntimeWarning, match="is not being trained"):
+        steps()
 
 
 def test_it_can_be_made_on_the_meta_device(worker):

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -38,6 +39,45 @@ def test_autograd_sees_that_a_destination_has_changed(worker, view, call):
     getattr(worker, call)({"w": view(weight)})
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_autograd_sees_a_change_after_the_forward_pass_by_a_call_from_before(start, size):
+    first, second = start(workers=2).workers
+    weight = torch.ones(size, requires_grad=True)
+    handle = first.start_push_pull({"w": weight})
+    loss = (weight * weight).sum()
+    second.push_pull({"w": torch.ones(size)})
+    handle.wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_strided_destination_is_filled_when_its_call_is_done_and_where_it_lay(worker):
+    worker.push({"w": ramp((3, 2))})
+    weight = torch.nn.Parameter(torch.zeros(2, 3).T)
+    old, handle = weight.data, worker.start_pull({"w": weight})
+    weight.data = torch.ones(3, 2)
+    while not handle.done():
+        time.sleep(0.001)
+    assert (old.tolist(), weight.tolist()) == (ramp((3, 2)).tolist(), [[1, 1]] * 3)
+    handle.wait()
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[3:], lambda x: x[::2], lambda x: x.copy()])
+def test_a_failed_call_leaves_its_input_whole_or_refused(start, view):
+    workers, square, whole = start(workers=2).workers, ramp((300, 300)), np.ones(1000, np.int32)
+    calls = [({"t": square.T, "i": whole}, {"t": square, "i": whole}), ({"t": ramp((300, 300)), "i": whole.copy()}, None)]
+    handles = []
+    for rank, (sources, out) in enumerate(calls):
+        differs = {"differs": ramp(1 + rank)}
+        handles.append(workers[rank].start_push_pull(sources | differs, out and out | differs))
+    for handle in handles:
+        with pytest.raises(pinion.MismatchError, match='"i" has been overwritten'):
+            handle.wait()
+    np.testing.assert_array_equal(square, ramp((300, 300)))
+    with pytest.raises(pinion.InvalidError, match="compute the input again"):
+        workers[0].push_pull({"i": view(whole)})
 
 
 def test_an_inference_tensor_is_a_destination(worker):
@@ -133,7 +173,8 @@ def test_the_end_waits_for_a_round_and_reports_a_failed_write():
         process.stdout.readline()
         worker.push_pull({"x": (x := np.ones(1 << 20))})
         assert set(x) == {2}
-        assert 'key "stored" is stored as' in finish(process)[1]
+        assert 'key "stored" is stored as' in process.communicate(timeout=100)[1]
+        assert process.returncode == 1
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

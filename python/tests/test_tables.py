@@ -87,6 +87,13 @@ def test_wrong_rows_are_refused(worker):
             worker.push_rows(table, ids, rows)
     with pytest.raises(pinion.InvalidError, match="learning rate"):
         worker.step_rows(table, pinion.SGD(float("nan")), [1], ramp(3))
+    for place in range(15):
+        for bad in (np.nan, -np.inf):
+            gradients = np.full(15, np.finfo(np.float32).max)
+            gradients[place] = bad
+            with pytest.raises(pinion.InvalidError, match="not finite"):
+                worker.step_rows(table, pinion.SGD(1), range(5), gradients)
+    assert worker.tables() == {}
     worker.step_rows(table, pinion.Adam(), [1], ramp(3))
     with pytest.raises(pinion.MismatchError, match="optimiser adam"):
         worker.step_rows(table, pinion.Adagrad(), [1], ramp(3))

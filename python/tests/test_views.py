@@ -96,7 +96,9 @@ def test_outputs_that_no_one_result_fits_are_refused(start, view):
 
 def network(seed):
     torch.manual_seed(seed)
-    model = nn.ModuleDict({"conv": nn.Conv2d(8, 300, 5), "norm": nn.BatchNorm2d(300), "tokens": nn.Embedding(4000, 64), "head": nn.Linear(64, 4000)})
+    model = nn.ModuleDict(
+        {"conv": nn.Conv2d(8, 300, 5), "norm": nn.BatchNorm2d(300), "tokens": nn.Embedding(4000, 64), "head": nn.Linear(64, 4000)}
+    )
     model.head.weight = model.tokens.weight
     model.norm.num_batches_tracked += 2 * seed
     model.register_buffer("mask", torch.full((5, 5), torch.finfo(torch.float32).min).triu())
@@ -109,7 +111,9 @@ def network(seed):
 def test_a_state_dict_is_pushed_pulled_and_averaged(start, provider):
     workers, models = start(workers=2, servers=2, provider=provider).workers, [network(1), network(2)]
     first, second = (network(seed).state_dict() for seed in (1, 2))
-    expected = {key: value if torch.equal(value, second[key]) else ((value + second[key]) / 2).to(value.dtype) for key, value in first.items()}
+    expected = {
+        key: value if torch.equal(value, second[key]) else ((value + second[key]) / 2).to(value.dtype) for key, value in first.items()
+    }
     for handle in [worker.start_push_pull(model.state_dict(), mean=True) for worker, model in zip(workers, models, strict=True)]:
         handle.wait()
     workers[0].push(models[0].state_dict(), set=True)

@@ -125,6 +125,9 @@ func (k *call) settle() {
 		return
 	}
 	k.signal.Fire()
+	if k.op == wire.Round {
+		k.client.lastRound = wire.Clock()
+	}
 	if len(k.holder.Keys) > 0 {
 		k.client.locks.Unlock(&k.holder)
 		k.client.locks.Wake()

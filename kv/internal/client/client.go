@@ -60,6 +60,7 @@ type Client struct {
 	usedStore, storeLost bool
 
 	generation  generation
+	lastRound   time.Duration        // when one last ended, on [wire.Clock]
 	spoiled     map[uintptr]struct{} // the inputs that failed rounds have overwritten
 	spoiledOnce atomic.Bool
 	overlaps    tensor.Overlaps
@@ -133,6 +134,7 @@ func (c *Client) Sample(_ context.Context, sample *process.Sample) {
 
 // Close leaves the job. Calls that have not finished fail.
 func (c *Client) Close() error {
+	c.linger()
 	err := c.Stop()
 	c.Member.Close()
 	c.fenced.Close()

@@ -33,6 +33,7 @@ type connection struct {
 	suspended    []*request    // in order, with nil for those that were given up
 	roundAlarm   process.Alarm // ends their wait
 	finished     finished
+	owed         bool        // it was lost just after a round, and other workers may lack their answers
 	ledger       wire.Ledger // nil unless it has been shared on this peer
 	ledgerBuffer core.Buffer
 	ledgerGrant  *fabric.Grant

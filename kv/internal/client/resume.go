@@ -1,6 +1,7 @@
 package client
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"time"
@@ -12,6 +13,9 @@ import (
 
 // When a worker loses a server, its rounds there are suspended. They wait for the peer timeout, and are announced again on the
 // next connection. If the server has merely lost this worker, it has ended the generation, and then says so.
+
+// replyTime is how long a server may take to send the other workers the answers to a round that it has answered to this one.
+const replyTime = 50 * time.Millisecond
 
 // suspends is true of the requests that wait so.
 func suspends(op wire.Op) bool { return op == wire.Round || op == wire.Recall }
@@ -32,6 +36,7 @@ func (s *connection) interrupt(why error) {
 	}
 	s.dropLedger()
 	s.finished.seen = 0
+	s.owed = s.finished.log.Len() > 0 && wire.Clock()-c.lastRound < replyTime && errors.Is(why, core.ErrPeerLost)
 	gone := errors.Is(why, core.ErrPeerLost) || errors.Is(why, core.ErrPeerLeft)
 	switch {
 	case !gone || g.exchanges || g.broken != nil || len(s.suspended) > 0 && errors.Is(why, fabric.ErrSilent):
@@ -84,6 +89,7 @@ func (s *connection) resume() {
 	var again []*request
 	s.finished.each(func(header *wire.Request, result []byte) { again = append(again, s.recollect(header, result)) })
 	s.finished.log.Reset()
+	s.owed = false
 	var recalls []*request
 	for _, r := range slices.Clone(s.suspended) {
 		if r == nil {
@@ -120,6 +126,35 @@ func (s *connection) resume() {
 		r.call.seal() // That ends the count which the request had kept.
 	}
 	c.push()
+}
+
+// linger comes before a worker leaves. If a server was lost just as it answered the last round, other workers
+// may need this one's result, so it waits for that server, and for them. It takes the mutex.
+func (c *Client) linger() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	g := &c.generation
+	if g.Size < 2 || g.broken != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(c.Life, c.PeerTimeout)
+	defer cancel()
+	var questions []question
+	for _, s := range c.servers {
+		if s.attempt != nil && s.finished.log.Len() > 0 && wire.Clock()-c.lastRound < replyTime {
+			questions = append(questions, question{server: s})
+		}
+	}
+	// A server that answers has sent its earlier answers too.
+	brief, cancel := context.WithTimeout(ctx, replyTime)
+	defer cancel()
+	k, _ := c.newCall(wire.Missing, 0) // It adds nothing to what is in flight, and so cannot fail.
+	_, _ = k.ask(brief, questions...)  // If one is lost, it is owed.
+	_ = c.pollUntil(ctx, func() bool { // Otherwise the others' rounds fail.
+		return g.broken != nil || !slices.ContainsFunc(c.servers, func(s *connection) bool {
+			return s.owed || slices.ContainsFunc(s.session.Pending(), func(r *request) bool { return r.head.Flags.Has(wire.FlagKept | wire.FlagLanded) })
+		})
+	})
 }
 
 // recollect makes a request of a round that the worker has finished. Its call is left to the collector.

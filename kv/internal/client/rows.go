@@ -10,6 +10,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/internal/async"
 	"github.com/pinion-ps/pinion/kv/internal/container"
+	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/tensor"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
@@ -138,6 +139,10 @@ func (c *Client) StartRows(ctx context.Context, scope Scope, header wire.Request
 		b.width = width
 		c.mu.Unlock()
 		mem, err := b.fill(c, &header, ids, rows, mapped)
+		if err == nil && header.Steps() && !optimize.Finite(mem) {
+			b.end(false)
+			err = core.Errorf(core.ErrInvalid, "a gradient for table %s is not finite", wire.Quote(key)).Fix("skip this step")
+		}
 		c.mu.Lock()
 		if err == nil {
 			k.describeRows(header, key, mem, each)

@@ -80,7 +80,7 @@ func (c *Client) refuseSpoiled(ctx context.Context, w *work) error {
 		c.mu.Unlock()
 	}
 	for i := 0; !w.onGPU && i < len(w.in); i++ { // It may be a copy, or come from another worker of this process.
-		if t := &w.in[i]; tensor.Same(t.Data, w.out[i].Data) && tensor.StartsSpoiled(t.Data) {
+		if t := &w.in[i]; (tensor.Same(t.Data, w.out[i].Data) || c.spoiledOnce.Load()) && tensor.StartsSpoiled(t.Data) {
 			return refusal(t)
 		}
 	}

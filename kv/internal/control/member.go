@@ -268,15 +268,38 @@ func (m *Member) Agree(ctx context.Context, scope wire.Scope, value []byte) (*wi
 	if scope > wire.Scopes {
 		return nil, core.Errorf(core.ErrInvalid, "%d is not the scope of a barrier", scope)
 	}
+	slow := time.AfterFunc(wire.Patience(m.PeerTimeout), func() {
+		m.Spawn(func() {
+			if waits := m.barrierWait(m.PeerTimeout); waits != nil {
+				waits.Log(m.Logger)
+			}
+		})
+	})
+	defer slow.Stop()
 	w := &wait{scope: scope}
 	err := m.await(ctx, w, func(sm *membership.Member) (out membership.MemberActions) {
 		w.number, out = sm.Arrive(scope, value)
 		return out
 	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		if waits := m.barrierWait(100 * time.Millisecond); waits != nil {
+			err = fmt.Errorf("waiting at a barrier for %s: %w", waits.Ranks(), err)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
 	return w.dissent, nil
+}
+
+// barrierWait asks the scheduler whom a barrier waits for. It returns nil if there is no such answer in time.
+func (m *Member) barrierWait(within time.Duration) *wire.Wait {
+	ctx, cancel := context.WithTimeout(m.Life, within)
+	defer cancel()
+	if roster, err := m.Roster(ctx); err == nil {
+		return roster.Barrier
+	}
+	return nil
 }
 
 // Barrier returns when all members in the union of the scopes have arrived as often as this one.

@@ -2,8 +2,10 @@ package membership
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"math"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -17,6 +19,8 @@ type barrier struct {
 	members []*member // workers before servers; nil for one that may yet come
 	passed  uint64
 	next    int // the members before this one have arrived at the next barrier
+
+	since time.Time // when the first member arrived at the next barrier
 
 	last   uint64 // how many can be passed, now that a member has left
 	broken error  // why it did
@@ -126,9 +130,10 @@ func (s *Scheduler) advance(b *barrier) {
 		b.next++
 	}
 	if b.next < len(b.members) {
+		b.since = cmp.Or(b.since, s.now)
 		return
 	}
-	b.passed, b.next = math.MaxUint64, 0
+	b.passed, b.next, b.since = math.MaxUint64, 0, time.Time{}
 	for _, m := range b.members {
 		b.passed = min(b.passed, s.arrivals(m, b.scope))
 	}
@@ -137,6 +142,23 @@ func (s *Scheduler) advance(b *barrier) {
 		s.endBarriers(m, end)
 		s.failBeyondLast(b, m)
 	}
+}
+
+// oldestBarrier says which workers have yet to come to the barrier that has waited longest, or returns nil.
+func (s *Scheduler) oldestBarrier() (oldest *wire.Wait) {
+	for _, b := range s.barriers {
+		w := &wire.Wait{Kind: "barrier", Age: s.now.Sub(b.since)}
+		if b.since.IsZero() || b.broken != nil || oldest != nil && w.Age <= oldest.Age {
+			continue
+		}
+		for _, m := range b.members {
+			if m != nil && m.Role == wire.Worker && s.arrivals(m, b.scope) <= b.passed {
+				w.Lacks(m.rank)
+			}
+		}
+		oldest = w
+	}
+	return oldest
 }
 
 // failBeyondLast fails a member's barriers that can never be passed, once those before them have ended.

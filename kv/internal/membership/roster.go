@@ -15,7 +15,7 @@ const maxListed = 64
 
 // Roster says who is in the job, and who is missing.
 func (s *Scheduler) Roster() *wire.Roster {
-	r := &wire.Roster{Groups: s.size.Groups, Workers: max(len(s.workers), 1), Waiting: len(s.waiting[wire.Worker]), Generations: s.generations}
+	r := &wire.Roster{Groups: s.size.Groups, Workers: max(len(s.workers), 1), Waiting: len(s.waiting[wire.Worker]), Generations: s.generations, Barrier: s.oldestBarrier()}
 	servers := s.arrange(wire.Server)
 	if len(servers) == 0 {
 		servers = []*member{nil}

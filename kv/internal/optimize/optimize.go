@@ -2,6 +2,7 @@
 package optimize
 
 import (
+	"encoding/binary"
 	"math"
 	"unsafe"
 
@@ -94,6 +95,20 @@ func (r Rule) At(n uint64, sparse bool) Step {
 // Floats views bytes as elements.
 func Floats(b []byte) []float32 {
 	return unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/4)
+}
+
+// Finite reports whether no float32 of b is infinite or NaN. It tests two at a time: an exponent of all ones carries into the sign.
+func Finite(b []byte) bool {
+	const exponents, ones, signs = 0x7f8000007f800000, 0x0080000000800000, 0x8000000080000000
+	var carries uint64
+	le := binary.LittleEndian
+	for ; len(b) >= 32; b = b[32:] {
+		carries |= (le.Uint64(b)&exponents + ones) | (le.Uint64(b[8:])&exponents + ones) | (le.Uint64(b[16:])&exponents + ones) | (le.Uint64(b[24:])&exponents + ones)
+	}
+	for ; len(b) >= 4; b = b[4:] {
+		carries |= uint64(le.Uint32(b))&exponents + ones
+	}
+	return carries&signs == 0
 }
 
 func sqrt(x float32) float32 { return float32(math.Sqrt(float64(x))) }

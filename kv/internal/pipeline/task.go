@@ -1,6 +1,8 @@
 package pipeline
 
 import (
+	"slices"
+
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/loop"
@@ -76,6 +78,14 @@ func (p *Pipeline) Init(t *Task, r *wire.Request, layout wire.Layout, operands i
 		Op: r.Op, Flags: r.Flags, Layout: layout, Offset: r.Offset, End: r.Offset + r.Length,
 		next: layout.First(p.rank, r.Offset), Operands: container.Zeroed(t.Operands, operands), steps: t.steps[:0],
 	}
+}
+
+// Next is where the task's next step starts.
+func (t *Task) Next() int64 { return t.next }
+
+// Moves reports whether some step waits for a transfer with an operand.
+func (t *Task) Moves(operand int) bool {
+	return slices.ContainsFunc(t.steps, func(st *Step) bool { return st.transfers[operand].Active() })
 }
 
 // Answer ends the requests that have not had their answer. The task has been stopped.

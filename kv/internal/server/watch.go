@@ -9,28 +9,22 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-const (
-	// firstWarning is how long a round or an exchange waits for a worker before that is logged, unless the peer timeout is short.
-	// The next warning comes at twice the age, and so on.
-	firstWarning = 10 * time.Second
-
-	// listedKey is how much of a key a wait gives.
-	listedKey = 256
-)
+// listedKey is how much of a key a wait gives.
+const listedKey = 256
 
 // A watch looks at what waits for workers, for as long as anything does.
 type watch struct {
 	alarm  process.Alarm
 	set    bool
-	warned time.Duration // the age at the last warning
+	warned time.Duration // the age at the last warning; the next comes at twice that
 }
 
-func (s *Server) patience() time.Duration { return min(firstWarning, s.PeerTimeout/3) }
+func (s *Server) patience() time.Duration { return wire.Patience(s.PeerTimeout) }
 
 func (s *Server) startWatch() {
 	if w := &s.watch; !w.set {
 		w.set = true
-		w.alarm.Set(time.Now().Add(max(min(s.patience(), cmp.Or(s.cfg.RoundTimeout, firstWarning))/8, time.Millisecond)))
+		w.alarm.Set(time.Now().Add(max(min(s.patience(), cmp.Or(s.cfg.RoundTimeout, s.patience()))/8, time.Millisecond)))
 	}
 }
 
@@ -55,7 +49,7 @@ func (s *Server) checkWaits() {
 		s.rounds.Expire(limit)
 	}
 	waits, count := s.waits()
-	if count > 0 {
+	if count > 0 || s.rounds.Busy() {
 		s.startWatch()
 	}
 	waits = slices.DeleteFunc(waits, func(each wire.Wait) bool { return each.Age < s.patience() })

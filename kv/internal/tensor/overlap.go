@@ -151,11 +151,12 @@ func (c *Copies) plan(pool *mempool.Pool, op wire.Op, cluster []extent) error {
 		}
 	}
 	gpu, _, err := Find(pool, c.Out[keep].Key, c.Out[keep].Data)
-	if gpu == nil && err == nil && op == wire.Round {
-		gpu, _, err = Find(pool, c.In[keep].Key, c.In[keep].Data)
+	// Only the host's memory can be compared. And a round that fails marks what it has overwritten only if that is its own input.
+	if gpu != nil || op == wire.Round && !Same(c.In[keep].Data, c.Out[keep].Data) {
+		keep = -1
 	}
 	for _, e := range cluster {
-		if !e.out || op != wire.Send && (e.index != keep || gpu != nil) { // Only the host's memory can be compared.
+		if !e.out || op != wire.Send && e.index != keep {
 			c.copied[e.index] = true
 		}
 	}

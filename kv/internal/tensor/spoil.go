@@ -11,8 +11,8 @@ import (
 // A round in place that fails may leave its tensor part input and part result, and summing that again would give a wrong value.
 // So such a tensor is overwritten with a pattern, which any later round refuses, and which goes when the input is computed again.
 
-// spoilt is not a number in any float of 16 bits or more.
-const spoilt = "\xfd\x7f\xf9\xff\xfb\x7f\xfe\x7f\xfa\xff\xfc\x7f\xf9\x7f\xfd\xff"
+// spoilt is not a number in any float of 16 bits or more, and the same in any view of such elements.
+const spoilt = "\xfb\x7f\xfb\x7f\xfb\x7f\xfb\x7f\xfb\x7f\xfb\x7f\xfb\x7f\xfb\x7f"
 
 // Spoil writes the pattern. On a GPU, which no server can write to afterwards, the start of the memory is enough.
 func Spoil(gpu core.GPU, memory []byte) error {

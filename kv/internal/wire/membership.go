@@ -312,6 +312,8 @@ type Roster struct {
 	Servers []ServerAddr   `json:"servers"`
 	Members []RosterWorker `json:"members,omitempty"` // as many as fit a message
 
+	Barrier *Wait `json:"barrier,omitempty"` // the one that has waited longest
+
 	// What keeps a client, and what keeps a waiting worker, from starting.
 	MissingServers string `json:"missing_servers,omitempty"`
 	MissingWorkers string `json:"missing_workers,omitempty"`

@@ -36,7 +36,7 @@ def _number(dtype: object, whose: str) -> int:
     return _NUMBERS[name]
 
 
-def _adapt_torch(torch: Any, key: str, tensor: Any, writes: bool, after: After) -> tuple[object, int]:
+def _adapt_torch(torch: Any, key: str, tensor: Any, writes: bool, after: After) -> tuple[object, ...]:
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise InvalidError(f"tensor {key!r} is not a dense tensor with data", "convert it to one")
     tensor = tensor.detach()  # This keeps its storage, even if the caller's is given other data.
@@ -49,16 +49,15 @@ def _adapt_torch(torch: Any, key: str, tensor: Any, writes: bool, after: After) 
         if writes:
             raise Irregular
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    if writes and not tensor.is_inference():
-        torch.autograd.graph.increment_version(tensor)
+    written = [functools.partial(torch.autograd.graph.increment_version, tensor)] if writes and not tensor.is_inference() else []
     if tensor.dtype is torch.complex32:  # It is stored as pairs of float16.
         tensor = torch.view_as_real(tensor)
     try:
-        return torch.utils.dlpack.to_dlpack(tensor), 0
+        return torch.utils.dlpack.to_dlpack(tensor), 0, *written
     except (BufferError, RuntimeError):  # PyTorch's DLPack has not always had every type.
         number = _number(tensor.dtype, f"tensor {key!r}")
         alike = getattr(torch, f"int{8 * tensor.element_size()}")
-        return torch.utils.dlpack.to_dlpack(tensor.view(alike)), number
+        return torch.utils.dlpack.to_dlpack(tensor.view(alike)), number, *written
 
 
 def _adapt_numpy(key: str, array: Any, writes: bool) -> tuple[object, int]:
@@ -84,8 +83,10 @@ def _adapt_dlpack(tensor: Any, after: After) -> object:
         return tensor.__dlpack__(**options)
 
 
-def adapt(key: str, array: Array, writes: bool, after: After) -> tuple[object, int]:
-    """Give a buffer or a capsule for what is no plain buffer, and its type's number if that differs."""
+def adapt(key: str, array: Array, writes: bool, after: After) -> tuple[object, ...]:
+    """Give a buffer or a capsule for what is no plain buffer, and its type's number if that differs. For a destination of
+    PyTorch's, also give the function that tells autograd of the change.
+    """
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
         return _adapt_torch(torch, key, array, writes, after)

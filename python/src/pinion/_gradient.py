@@ -1,58 +1,73 @@
 """The gradient of an embedding whose rows are no parameter, and how it follows what PyTorch does to parameters' gradients.
 
 Parent modules, optimisers, gradient clipping and GradScaler see nothing but parameters. So the embedding has a small
-one, the proxy, whose gradient has the norm of the rows' and is finite if theirs is. When the proxy's gradient is
-dropped or scaled, so is theirs.
+one, the proxy, and what is done to the proxy's gradient is done to the rows'. The proxy's gradient holds:
+
+- the norm of the rows' gradient, for clipping and for finding an overflow;
+- a tiny constant, which shows by what factor it has been scaled, even if workers have averaged it;
+- a tiny number that differs between workers, which shows whether they have.
 """
 
 import functools
 import math
+import secrets
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._errors import InvalidError
 
-# The proxy's gradient is the norm in two unequal parts, whose ratio shows any change other than scaling, and then this.
-# Being the same on every worker, it shows the factor even after the workers have averaged their gradients.
-_UNIT = 2.0**-40
 PROXY_SIZE = 3
+_UNIT = 2.0**-40
 
 
 class _Scaling(NamedTuple):
-    backward_pass: int
     scaler: Any
-    scale: torch.Tensor
+    scale: float
+    checks: list[torch.Tensor]  # for an overflow, by the optimisers that have the proxy
 
     def overflowed(self) -> bool:
-        """Say whether the scaler has found an overflow since, before its `update` or by it."""
-        found = (flag for state in self.scaler._per_optimizer_states.values() for flag in state["found_inf_per_device"].values())
-        return any(flag.item() for flag in found) or bool(self.scaler.get_scale() < self.scale.item())
+        """If no optimiser of the scaler's has the proxy, an overflow in any of them counts, before `update` or after."""
+        if self.checks:
+            return any(self.checks)
+        states = self.scaler._per_optimizer_states.values()
+        return any(any(state["found_inf_per_device"].values()) for state in states) or bool(self.scaler.get_scale() < self.scale)
+
+
+class _Arrival(NamedTuple):
+    backward_pass: int
+    ids: torch.Tensor
+    rows: torch.Tensor
 
 
 def _backward_pass() -> int:
+    """Give its number, or -1 outside one. A checkpointed segment may have one of its own, inside another."""
     return torch._C._current_graph_task_id()
 
 
-def _values(proxy: torch.Tensor) -> list[float]:
-    gradient: Any = proxy.grad
-    if gradient is None:
-        return []
-    values: list[float] = (gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient).tolist()  # It may be sharded.
+def _values(tensor: Any) -> list[float]:
+    values: list[float] = [] if tensor is None else (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).tolist()
     return values
 
 
 class Gradient:
-    """What backward passes have left for the next step: each id once, and its row's gradient."""
+    """What backward passes have left for the next step: each id once, and its row's gradient, with no scaler's scale."""
 
     def __init__(self) -> None:
-        self._arrived: list[tuple[int, torch.Tensor, torch.Tensor]] = []  # by backward pass, which need not accumulate them
+        self._module: Callable[[], Any] = lambda: None
         self._hooked: torch.Tensor | None = None
-        self._backward: _Scaling | None = None  # the last pass that a scaler has scaled
+        self._resting: torch.Tensor | None = None  # the proxy between passes, for which a sharded model has another during them
+        self._own = _UNIT * (1 + secrets.randbits(20) / 2**20)
+        self._arrived: list[_Arrival] = []  # which the proxy has not accumulated
+        self._before = 0.0  # the constant in the proxy's gradient, before it does
+        self._upcoming: _Scaling | None = None  # of the backward passes since the last forward pass
         self._stamp: list[float] = []  # the proxy's gradient, when the rows' was last made to match it
-        self.module: weakref.ref[Any] | None = None
+        self._stamped: torch.Tensor | None = None  # the tensor that held that
+        self.drops = 0  # how often a gradient was gone by the time of its step, since the last that was not
         self.clear()
         _gradients.add(self)
 
@@ -63,105 +78,176 @@ class Gradient:
         self._ids, self._rows = torch.empty(0, dtype=torch.int64, device="cpu"), torch.empty(0, device="cpu")
         self._pending = False
         self._scaling: _Scaling | None = None
-        self._changed = False  # since the backward pass, and so it has been unscaled
-        self._stepped = False  # An optimiser has stepped the proxy, and what has happened to that since does not count for this step.
+        self._stepped = False  # The proxy has had its step, and what has happened to its gradient since does not count for this one.
 
-    def watch(self, proxy: torch.Tensor) -> None:
+    def look_up(self, module: Any) -> None:
+        """Prepare for a lookup that needs a gradient."""
+        proxy, self._module = module.proxy, weakref.ref(module)
         if self._hooked is not proxy:
             self._hooked, this = proxy, weakref.proxy(self)
-            proxy.register_post_accumulate_grad_hook(lambda leaf: this._accumulate(leaf))  # type: ignore[no-untyped-call]
+            proxy.register_post_accumulate_grad_hook(lambda leaf: this._accumulate(leaf))
+        if _backward_pass() < 0:
+            self._arrived, self._upcoming = [], None
+            if self._moved(proxy):
+                self.freeze()
+                proxy.data.zero_()  # So a penalty on the parameters adds nothing to its gradient.
 
-    def arrive(self, proxy: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        """Take one lookup's gradient, during a backward pass."""
-        self._arrived = [each for each in self._arrived if each[0] == _backward_pass()]
-        self._arrived.append((_backward_pass(), ids, rows.detach().to("cpu", torch.float32)))
-        self.follow(proxy, again=True)
+    def arrive(self, proxy: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Take one lookup's gradient during a backward pass, and give the proxy's."""
+        self._arrived.append(_Arrival(_backward_pass(), ids, rows.detach().to("cpu", torch.float32)))
+        self._follow(proxy if proxy.grad is not None or self._resting is None else self._resting, again=True)
+        self._before = _values(proxy.grad)[1] if proxy.grad is not None else 0
+        return proxy.new_tensor([0, _UNIT, 0])
+
+    def _add(self, parts: list[_Arrival], factor: float) -> None:
+        self._scaling = self._upcoming and self._upcoming._replace(checks=[])
+        factor /= self._scaling.scale if self._scaling else 1
+        self._ids, places = torch.unique(torch.cat([self._ids, *(part.ids for part in parts)]), return_inverse=True)
+        rows = torch.cat([self._rows, *(part.rows * factor for part in parts)])
+        self._rows = rows.new_zeros(len(self._ids), rows.shape[1]).index_add_(0, places, rows)
+        self._pending, self._stepped = True, False
 
     def _accumulate(self, proxy: torch.Tensor) -> None:
-        parts = [(ids, rows) for number, ids, rows in self._arrived if number == _backward_pass()]
-        if not parts or proxy.grad is None:
+        parts = [each for each in self._arrived if each.backward_pass == _backward_pass()]
+        self._arrived = [each for each in self._arrived if each.backward_pass != _backward_pass()]
+        if not parts:
             return
-        ids, rows = (torch.cat(each) for each in zip((self._ids, self._rows), *parts, strict=True))
-        self._ids, places = torch.unique(ids, return_inverse=True)
-        self._rows = rows.new_zeros(len(self._ids), rows.shape[1]).index_add_(0, places, rows)
-        self._arrived, self._pending, self._changed, self._stepped = [], True, False, False
-        self._scaling = self._backward if self._backward and self._backward.backward_pass == _backward_pass() else None
-        norm = torch.linalg.vector_norm(self._rows, dtype=torch.float64).item()
-        proxy.grad.detach().copy_(torch.tensor([0.6 * norm, 0.8 * norm, _UNIT], dtype=torch.float64, device="cpu"))
-        self._stamp = _values(proxy)
-        # DistributedDataParallel averages it in a callback, which is queued later than this one and runs before the second.
+        if proxy.grad is None:  # An earlier hook has stepped it.
+            self._add(parts, 1)
+            self._stepped = True
+            return
+        whole = self._resting is None or self._resting is proxy
+        summed = _values(self._resting.grad) if self._pending and self._resting is not None and not whole else []  # It is added to this.
+        hooks = (_values(proxy.grad)[1] - self._before) / _UNIT / len(parts)
+        self._add(parts, hooks if whole and proxy.dtype is torch.float32 and abs(hooks - 1) > 1e-5 else 1)
+        norm = torch.linalg.vector_norm(self._rows, dtype=torch.float64).item() * (self._scaling.scale if self._scaling else 1)
+        wanted = [value - rest for value, rest in zip([norm, _UNIT, self._own], summed or [0, 0, 0], strict=True)]
+        proxy.grad.detach().copy_(torch.tensor(wanted, dtype=torch.float64, device="cpu"))
+        self._stamp = _values(proxy.grad)
+        # A parallel model averages it in a callback, which is queued later than this one and runs before the second.
         later = torch.autograd.Variable._execution_engine.queue_callback
-        later(lambda: later(self._restamp))
+        later(lambda: later(self.restamp))
 
-    def _restamp(self) -> None:
-        if self.module and (module := self.module()):
-            self._stamp = _values(module.proxy) or self._stamp
+    def restamp(self) -> None:
+        """Take the proxy's gradient as it is now to match the rows'."""
+        if (module := self._module()) is not None:
+            self._resting, self._stamped = module.proxy, module.proxy.grad
+            self._stamp = _values(self._stamped) or self._stamp
 
-    def follow(self, proxy: torch.Tensor, *, again: bool = False) -> None:
-        """Do to the rows' gradient what has been done to the proxy's. `again` is for the start of another backward pass."""
+    def _moved(self, proxy: torch.Tensor) -> bool:
+        """Say whether the proxy has had a step since the last lookup, by an optimiser or by hand."""
+        return self._resting is proxy and not hasattr(proxy, "full_tensor") and any(proxy.tolist())
+
+    def freeze(self) -> None:
+        """Count nothing more that happens to the proxy's gradient, until the next backward pass."""
+        self.follow()
+        self._stepped = self._pending
+
+    def follow(self) -> None:
+        """Do to the rows' gradient what has been done to the proxy's."""
+        if (module := self._module()) is not None:
+            self._follow(module.proxy)
+
+    def _follow(self, proxy: torch.Tensor, *, again: bool = False) -> None:
         if not self._pending or (self._stepped and not again):
             return
-        now, before = _values(proxy), self._stamp
+        now, before = _values(proxy.grad), self._stamp
+        if not again and not any(now) and self._moved(proxy):  # It was stepped by hand, and then dropped.
+            now = _values(self._stamped) if any(_values(self._stamped)) else before
         if not now or (any(before) and not any(now)):
+            self.drops += not again
             self.clear()
-        elif not all(map(math.isfinite, now + before)):  # Under DistributedDataParallel that may be another worker's.
+        elif not all(map(math.isfinite, now + before)):  # In a parallel model that may be another worker's.
             self._rows.fill_(math.nan)
         elif now != before and any(before) and not self._stepped:
-            if not math.isclose(now[0] * before[1], now[1] * before[0], rel_tol=0.02):
-                raise InvalidError(
-                    "the gradient of a pinion.nn.Embedding was changed other than by scaling it",
-                    "clip it by its norm, or leave its parameter out",
-                )
-            factor = now[2] / before[2] if before[2] else now[1] / before[1]
-            if factor > 1 and not math.isclose(now[1], factor * before[1], rel_tol=1e-6):
-                factor = 1  # It was summed over the workers, each of which takes a step of its own.
-            self._rows *= factor
-            self._stamp, self._changed = now, True
+            self._change(now, before, 8 * torch.finfo(proxy.dtype).eps)
+            self._stamp = now
 
-    def unscaled(self, proxy: torch.Tensor) -> bool:
-        self.follow(proxy)
-        return self._changed or self._stepped
+    def _change(self, now: list[float], before: list[float], tolerance: float) -> None:
+        factor = now[1] / before[1] if before[1] else now[0] / before[0]  # A compressing hook may have flushed the constant to 0.
+        norm = abs(now[0])
+        if not math.isclose(now[2], factor * before[2], rel_tol=tolerance):
+            self._rows *= min(factor, 1)  # Workers have combined it, and each of them takes a step of its own.
+        elif math.isclose(now[0], factor * before[0], rel_tol=tolerance):
+            self._rows *= factor
+        elif norm < abs(factor * before[0]):  # It was clipped by value, and no element is larger than the norm.
+            limit = norm / (self._scaling.scale if self._scaling and not self._scaling.checks else 1)
+            self._rows.mul_(factor).clamp_(-limit, limit)
+        else:
+            raise InvalidError(
+                "the gradient of a pinion.nn.Embedding was changed other than by scaling or clipping", "leave its parameter out"
+            )
 
     def take(self, proxy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool] | None:
         """Give the ids, their gradients, and whether a scaler was used; or None if there is no step to take."""
-        self.follow(proxy)
-        pending, ids, rows, scaling, changed = self._pending, self._ids, self._rows, self._scaling, self._changed
+        if self._arrived and not self._pending and proxy.grad is not None and (constant := _values(proxy.grad)[1]):
+            self._add(self._arrived, constant / _UNIT / len(self._arrived))  # The result of autograd.grad was assigned to it.
+        else:
+            self.follow()
+        pending, ids, rows, scaling = self._pending, self._ids, self._rows, self._scaling
+        self._arrived, self.drops = [], 0 if pending else self.drops
         self.clear()
-        if not pending or (scaling and scaling.overflowed()):
-            return None
-        return ids, rows / scaling.scale.item() if scaling and not changed else rows, scaling is not None
+        if pending and proxy.grad is not None and rows.isfinite().all():  # A scaler may have yet to see one that is not.
+            proxy.grad.detach().zero_()
+        return (ids, rows, scaling is not None) if pending and not (scaling and scaling.overflowed()) else None
 
 
 _gradients: weakref.WeakSet[Gradient] = weakref.WeakSet()
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    waiting = {id(module.proxy): (each, module.proxy) for each in _gradients if each._pending and each.module and (module := each.module())}
-    for group in optimizer.param_groups if waiting else ():
-        for gradient, proxy in filter(None, map(waiting.get, map(id, group["params"]))):
-            gradient.follow(proxy)
-            gradient._stepped = True
+def _gradients_of(optimizer: Any) -> Iterator[Gradient]:
+    by_proxy = {id(module.proxy): each for each in _gradients if (module := each._module()) is not None}
+    for group in optimizer.param_groups if by_proxy else ():
+        yield from filter(None, map(by_proxy.get, map(id, group["params"])))
 
 
-def _note_scaling(scale: Any) -> Any:
-    """Wrap `GradScaler.scale`. A scaler has no hooks, and tells nothing to a module that is not in the optimiser which it steps."""
+def _before_step(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """An optimiser may change gradients in place, and they may be dropped before the embedding's own step."""
+    closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
 
-    @functools.wraps(scale)
-    def noted(scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
+    def frozen() -> Any:
+        loss = closure() if closure else None
+        for gradient in _gradients_of(optimizer):
+            gradient.freeze()
+        return loss
 
-        def note(_: torch.Tensor) -> None:
-            scaling = _Scaling(_backward_pass(), scaler, scaler._get_scale_async().clone())
-            for gradient in _gradients:
-                gradient._backward = scaling
+    if not _gradients or not callable(closure):
+        closure = None
+        frozen()
+        return None
+    return (arguments, {**keywords, "closure": frozen}) if "closure" in keywords else ((arguments[0], frozen, *arguments[2:]), keywords)
 
-        for loss in (scaled if isinstance(scaled, list | tuple) else [scaled]) if _gradients and scaler.is_enabled() else ():
-            if isinstance(loss, torch.Tensor) and loss.requires_grad:
-                loss.register_hook(note)  # type: ignore[no-untyped-call]
-        return scaled
 
-    return noted
+# A GradScaler has no hooks, and tells nothing to a module that is not in the optimiser which it steps. So two of its methods are wrapped.
+_scale, _unscale = GradScaler.scale, GradScaler._unscale_grads_
+
+
+@functools.wraps(_scale)
+def _scale_and_note(scaler: Any, outputs: Any) -> Any:
+    def note(_: torch.Tensor) -> None:
+        scaling = _Scaling(scaler, scaler.get_scale(), [])
+        for gradient in _gradients:
+            gradient._upcoming = scaling
+
+    scaled = _scale(scaler, outputs)
+    for loss in (scaled if isinstance(scaled, list | tuple) else [scaled]) if _gradients and scaler.is_enabled() else ():
+        if isinstance(loss, torch.Tensor) and loss.requires_grad:
+            loss.register_hook(note)  # type: ignore[no-untyped-call]
+    return scaled
+
+
+@functools.wraps(_unscale)
+def _unscale_and_note(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+    gradients = [each for each in _gradients_of(optimizer) if each._scaling]
+    for gradient in gradients:
+        gradient.follow()
+    found = _unscale(scaler, optimizer, *arguments, **keywords)
+    for gradient in gradients:
+        gradient.restamp()
+        if gradient._scaling:
+            gradient._scaling.checks.extend(found.values())
+    return found
 
 
 register_optimizer_step_pre_hook(_before_step)
-torch.amp.grad_scaler.GradScaler.scale = _note_scaling(torch.amp.grad_scaler.GradScaler.scale)  # type: ignore[method-assign]
+GradScaler.scale, GradScaler._unscale_grads_ = _scale_and_note, _unscale_and_note  # type: ignore[method-assign,assignment]

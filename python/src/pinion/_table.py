@@ -85,7 +85,9 @@ Optimizer: TypeAlias = SGD | Adagrad | Adam
 
 def as_ids(ids: Array) -> Array:
     """Give Python's integers and narrower ones as 64-bit. A negative id is the same as that plus 2**64."""
-    count = len(ids[: MAX_IDS + 1]) if isinstance(ids, range) else math.prod(ids.shape) if hasattr(ids, "shape") else operator.length_hint(ids)
+    count = (
+        len(ids[: MAX_IDS + 1]) if isinstance(ids, range) else math.prod(ids.shape) if hasattr(ids, "shape") else operator.length_hint(ids)
+    )
     if count > MAX_IDS:
         raise LimitError(f"a call has more ids than the limit of {MAX_IDS}", "split it")
     if isinstance(ids, list | tuple | range):

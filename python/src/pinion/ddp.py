@@ -69,11 +69,13 @@ class State:
         gathered[:, starts[rank] : starts[rank + 1]] = own
         sizes = gradient.shape[: gradient.sparse_dim()]
         strides = own.new_tensor([sizes[i + 1 :].numel() for i in range(len(sizes))]).unsqueeze(1)
-        union, places = (self._sum("indices", gathered) * strides).sum(0).unique(return_inverse=True)
+        union, places = torch.unique((self._sum("indices", gathered) * strides).sum(0), return_inverse=True)
         values = gradient.values().new_zeros(len(union), *gradient.values().shape[1:])
         values[places[starts[rank] : starts[rank + 1]]] = gradient.values()
         indices = union // strides % own.new_tensor(sizes).unsqueeze(1)
-        return torch.sparse_coo_tensor(indices, self._sum("values", values, mean=True), gradient.shape, is_coalesced=True, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            indices, self._sum("values", values, mean=True), gradient.shape, is_coalesced=True, check_invariants=False
+        )
 
     @contextlib.contextmanager
     def _cancelling(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """A PyTorch embedding module whose rows live on the servers."""
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,6 +13,9 @@ from ._table import Optimizer, Table, as_ids
 
 __all__ = ["Embedding"]
 
+# So many steps in a row whose gradient has been dropped are taken for a mistake.
+_DROPS = 3
+
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
@@ -21,13 +23,12 @@ class _Lookup(torch.autograd.Function):
         flat = as_ids(ids).to("cpu", copy=True, memory_format=torch.contiguous_format)
         rows: torch.Tensor = module.client.pull_rows(module.table, flat)
         context.lookup = proxy, module._gradient, flat.view(-1).view(torch.int64)
-        return rows.to(ids.device, module._dtype)
+        return rows.to(ids.device, module._dtype if proxy.dtype is torch.float32 else proxy.dtype)  # A sharded model may have cast that.
 
     @staticmethod
-    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         proxy, gradient, ids = context.lookup
-        gradient.arrive(proxy, ids, rows.reshape(len(ids), rows.shape[-1]))
-        return torch.zeros(PROXY_SIZE, dtype=proxy.dtype, device=proxy.device), None, None
+        return gradient.arrive(proxy, ids, rows.reshape(len(ids), rows.shape[-1])), None, None
 
 
 class Embedding(torch.nn.Module):
@@ -58,16 +59,20 @@ class Embedding(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise InvalidError("a pinion.nn.Embedding cannot be traced: the trace would keep these rows for all ids", "trace the other modules")
+            raise InvalidError(
+                "a pinion.nn.Embedding cannot be traced: the trace would keep these rows for all ids", "trace the other modules"
+            )
         if self.proxy.requires_grad and torch.is_grad_enabled():
-            self._gradient.module = weakref.ref(self)
-            self._gradient.watch(self.proxy)
+            self._gradient.look_up(self)
         rows: torch.Tensor = _Lookup.apply(self.proxy, self, ids)  # type: ignore[no-untyped-call]
         return rows
 
     def step(self) -> None:
         """Have the servers apply the gradients since the last step, as one. If any is not finite, none is applied."""
         taken = self._gradient.take(self.proxy)
+        if self._gradient.drops >= _DROPS:
+            self._gradient.drops = 0
+            warnings.warn(f"table {self.table.key!r} is not being trained: call its step before zero_grad", RuntimeWarning, stacklevel=2)
         if taken is None or self.optimizer is None:
             return
         ids, rows, scaled = taken
@@ -83,11 +88,11 @@ class Embedding(torch.nn.Module):
 
     @property
     def param_groups(self) -> list[dict[str, list[torch.Tensor]]]:
-        """This lets a `GradScaler` take the module for an optimiser. What another optimiser has had unscaled is only checked."""
+        """This lets a `GradScaler` take the module for an optimiser."""
         proxy: torch.Tensor = self.proxy
-        if proxy.grad is None or self._gradient.unscaled(proxy):
+        if proxy.grad is None:  # A scaler refuses an optimiser that has no gradient.
             proxy = torch.zeros_like(proxy)
-            proxy.grad = torch.zeros_like(proxy) if self.proxy.grad is None else self.proxy.grad.clone()
+            proxy.grad = torch.zeros_like(proxy)
         return [{"params": [proxy]}]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -98,12 +103,12 @@ class Embedding(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}proxy"]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         proxy = torch.zeros_like(self.proxy, device="cpu") if self.proxy.is_meta else self.proxy
-        super()._load_from_state_dict({**state_dict, f"{prefix}proxy": proxy}, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict({**state_dict, f"{prefix}proxy": proxy}, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{self.table}, {self.optimizer}"

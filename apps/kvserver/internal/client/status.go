@@ -108,7 +108,7 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	}
 	status.Waits = []wait{}
 	for _, w := range job.Waits {
-		status.Waits = append(status.Waits, wait{w.Key, map[bool]string{false: "round", true: "exchange"}[w.Exchange], w.Age.Seconds(), append([]int{}, w.Missing...)})
+		status.Waits = append(status.Waits, wait{w.Key, w.Kind, w.Age.Seconds(), append([]int{}, w.Missing...)})
 	}
 	for _, l := range job.Slowest {
 		status.Slowest = append(status.Slowest, lag{l.Rank, l.Rounds, l.Time.Seconds()})

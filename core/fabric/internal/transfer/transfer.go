@@ -48,6 +48,9 @@ func (t *Transfer) Wait(ctx context.Context) error {
 	return t.err
 }
 
+// Active reports whether it has started, and has not been reported.
+func (t *Transfer) Active() bool { return t.active.Load() }
+
 // Confirmed reports whether a write that has finished is known to have landed. Otherwise some of it may still lie in the
 // link, and be lost with this process. It has landed once a later fetch from the same peer has finished.
 func (t *Transfer) Confirmed() bool { return !t.unconfirmed }

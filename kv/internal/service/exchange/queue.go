@@ -124,7 +124,7 @@ func (s *Service) Waits(list []wire.Wait, now time.Duration) []wire.Wait {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, g := range s.generations {
-		w := wire.Wait{Exchange: true}
+		w := wire.Wait{Kind: "exchange"}
 		for rank, queue := range g.queues {
 			if len(queue.requests) == 0 {
 				w.Lacks(rank)

@@ -86,6 +86,10 @@ type round struct {
 	marks    []byte           // the keeper's
 	receipt  wire.Receipt
 	confirmation
+
+	// It had got as far as moved when it was seen at movedAt, or has not been looked at.
+	moved   int64
+	movedAt time.Duration
 }
 
 // A member is one worker's part in a round.
@@ -187,7 +191,7 @@ func (s *Service) open(k *key, i int, r *wire.Request, layout wire.Layout) *roun
 	s.host.Pipeline.Init(&rd.Task, r, layout, g.size)
 	rd.Key, rd.Lane, rd.Work = k.name, &g.lane, rd
 	rd.service, rd.key, rd.seq, rd.failure, rd.receipt = s, k, r.Seq, nil, wire.Receipt{Settled: math.MaxUint64}
-	rd.finished, rd.landed, rd.held, rd.keeper = false, false, nil, nil
+	rd.finished, rd.landed, rd.held, rd.keeper, rd.movedAt = false, false, nil, nil, 0
 	rd.spec = wire.Spec{DType: r.DType, Shape: append(rd.spec.Shape[:0], r.Shape...)}
 	rd.members, rd.missing = container.Zeroed(rd.members, g.size), g.size
 	k.open = slices.Insert(k.open, i, rd)

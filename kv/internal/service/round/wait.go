@@ -15,7 +15,7 @@ func (s *Service) Waits(list []wire.Wait, now time.Duration) []wire.Wait {
 	for _, g := range s.generations {
 		for _, k := range g.keys {
 			for _, rd := range k.open {
-				if rd.failure == nil && rd.missing > 0 {
+				if rd.failure == nil && (rd.missing > 0 || rd.stalled(now)) {
 					list = append(list, rd.wait(now))
 					break
 				}
@@ -25,13 +25,46 @@ func (s *Service) Waits(list []wire.Wait, now time.Duration) []wire.Wait {
 	return list
 }
 
+// stallTime is how long a round that is under way may go without a further step before it counts as waiting.
+const stallTime = 500 * time.Millisecond
+
+// stalled looks at a round that all workers have joined.
+func (rd *round) stalled(now time.Duration) bool {
+	if rd.movedAt == 0 || rd.Next() != rd.moved {
+		rd.moved, rd.movedAt = rd.Next(), now
+	}
+	for index := range rd.members {
+		if now-rd.movedAt >= stallTime && rd.awaits(index) {
+			return true
+		}
+	}
+	return false
+}
+
+// awaits reports whether a transfer with a worker is under way.
+func (rd *round) awaits(index int) bool {
+	return rd.Moves(index) || rd.pending > 0 && rd.probes[index].Active()
+}
+
+// Busy reports whether any round is open, and has not failed.
+func (s *Service) Busy() bool {
+	for _, g := range s.generations {
+		for rd := range g.rounds() {
+			if rd.failure == nil {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 func (rd *round) wait(now time.Duration) wire.Wait {
-	w, ranks, rank := wire.Wait{Key: []byte(rd.Key), Home: rd.Layout.Home == rd.service.host.Rank, Age: now - rd.began}, rd.key.generation.ranks, -1
+	w, ranks, rank := wire.Wait{Kind: "round", Key: []byte(rd.Key), Home: rd.Layout.Home == rd.service.host.Rank, Age: now - rd.began}, rd.key.generation.ranks, -1
 	for index, m := range rd.members {
 		if rank++; ranks[index] > 0 { // Otherwise it has not reached this server, and is taken to be the next.
 			rank = ranks[index] - 1
 		}
-		if !m.arrived {
+		if !m.arrived || rd.missing == 0 && rd.awaits(index) {
 			w.Lacks(rank)
 		}
 	}
@@ -43,7 +76,7 @@ func (s *Service) Expire(limit time.Duration) {
 	now := wire.Clock()
 	for _, g := range s.generations {
 		for rd := range g.rounds() {
-			if rd.failure == nil && rd.missing > 0 && now-rd.began >= limit {
+			if rd.failure == nil && now-rd.began >= limit && (rd.missing > 0 || rd.stalled(now)) {
 				w := rd.wait(now)
 				rd.end(core.Errorf(context.DeadlineExceeded, "waiting on key %s for %s: the round timeout of %v has passed on server %d", wire.Quote(rd.Key), w.Ranks(), limit, s.host.Rank))
 			}

@@ -136,7 +136,7 @@ func (b *bootstrap) try(ctx context.Context, p core.Provider) (links []core.Link
 		failure = core.Errorf(core.ErrLimit, "it made %d rails, and the limit is %d", len(links), core.MaxRails)
 	}
 	if failure, err = b.agree(&message{Step: stepResult}, failure); failure == nil && err == nil {
-		failure, err = b.agree(&message{Step: stepResult}, trial(ctx, link))
+		failure, err = b.agree(&message{Step: stepResult}, trial(ctx, b, link))
 	}
 	if failure != nil || err != nil {
 		_ = Route{Links: links, Bootstrap: -1}.Close()

@@ -6,8 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/backoff"
@@ -19,7 +23,7 @@ const trialSize = 12 << 10
 // Trial does the work of [core.Meeting.Trial]: it runs the trial, and exchanges the outcome with the peer.
 func Trial(ctx context.Context, m core.Meeting, link core.Link) error {
 	var ours []byte
-	failure := trial(ctx, link)
+	failure := trial(ctx, m, link)
 	if failure != nil {
 		ours = fmt.Appendf(nil, "%.2000s", failure)
 	}
@@ -30,8 +34,22 @@ func Trial(ctx context.Context, m core.Meeting, link core.Link) error {
 	return cmp.Or(err, failure)
 }
 
-// trial sends known bytes each way.
-func trial(ctx context.Context, link core.Link) error {
+// hungUp reports whether the peer has closed the bootstrap connection, without reading from it.
+func (b *bootstrap) hungUp() (yes bool) {
+	if conn, ok := b.conn.(syscall.Conn); ok {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { // It fails if a link has taken the connection over, and that sees for itself.
+				n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+				yes = n > 0
+			})
+		}
+	}
+	return yes
+}
+
+// trial sends known bytes each way. Most links cannot tell that their peer has died, so it watches the bootstrap connection.
+func trial(ctx context.Context, m core.Meeting, link core.Link) error {
+	b, _ := m.(*bootstrap)
 	pattern := make([]byte, trialSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(pattern)
 	got := make([]byte, trialSize)
@@ -52,6 +70,9 @@ func trial(ctx context.Context, link core.Link) error {
 		sent, read = sent+w, read+r
 		if err == nil && ctx.Err() != nil {
 			err = fmt.Errorf("%d of %d bytes arrived in the time allowed", read, trialSize)
+		}
+		if err == nil && w+r == 0 && b != nil && b.hungUp() {
+			err = io.EOF
 		}
 		if err != nil {
 			return fmt.Errorf("trial transfer: %w", err)

@@ -128,6 +128,7 @@ func (j *job) trainThroughRestarts(restarts int, kinds []string, sizes ...int) {
 	var enough atomic.Bool
 	training, ctx := errgroup.WithContext(j.t.Context())
 	for rank, tr := range j.trainers(kinds, sizes...) {
+		defer func() { _ = tr.Close() }() // It comes before the servers end, and reports the tensors that are freed later.
 		training.Go(func() error {
 			for step := 1; ; step++ {
 				tr.fill(values, step)

@@ -17,6 +17,9 @@ import (
 // replyTime is how long a server may take to send the other workers the answers to a round that it has answered to this one.
 const replyTime = 50 * time.Millisecond
 
+// lingerTime is how long a worker that closes waits for a server that was lost within that time. It is short, because the job may be being ended.
+const lingerTime = 5 * time.Second
+
 // suspends is true of the requests that wait so.
 func suspends(op wire.Op) bool { return op == wire.Round || op == wire.Recall }
 
@@ -137,7 +140,7 @@ func (c *Client) linger() {
 	if g.Size < 2 || g.broken != nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(c.Life, c.PeerTimeout)
+	ctx, cancel := context.WithTimeout(c.Life, min(lingerTime, c.PeerTimeout))
 	defer cancel()
 	var questions []question
 	for _, s := range c.servers {

@@ -124,7 +124,7 @@ func sumTileIntegers[E int8 | uint8 | int16 | uint16 | int32 | uint32](out []byt
 	var space [tile]int64
 	var terms [tile]E
 	size := int(unsafe.Sizeof(terms[0]))
-	sums, bytes := space[:len(out)/size], unsafe.Slice((*byte)(unsafe.Pointer(&terms)), tile*size)
+	sums, bytes := space[:len(out)/size], bytesOf(&terms)
 	for _, src := range srcs {
 		copy(bytes, src[from:][:len(out)])
 		for i := range sums {

@@ -1,4 +1,4 @@
-// Package reduce sums tensors element by element.
+// Package reduce sums tensors element by element, and has the other operations of an all-reduce as [Op].
 //
 // Tensors are byte slices of little-endian elements, at any alignment. Inputs are
 // added strictly from left to right, in one pass: each is read once, and the
@@ -82,20 +82,17 @@ func (k kernel) String() string {
 }
 
 func (k kernel) reduce(t dtype.Type, dst []byte, srcs [][]byte, divisor int) error {
-	if err := checkSum(t, dst, srcs); err != nil {
+	if err := OpSum.checkInputs(t, dst, srcs); err != nil {
 		return err
 	}
+	t = partOf(t)
 	switch {
-	case t == dtype.Complex64:
-		t = dtype.Float32
-	case t == dtype.Complex128:
-		t = dtype.Float64
 	case t == dtype.Uint32 && divisor == 1:
 		t = dtype.Int32
 	case t == dtype.Uint64 && divisor == 1:
 		t = dtype.Int64
 	}
-	block := max(callBytes/len(srcs)/stride, 1) * stride
+	block := blockBytes(srcs)
 	for from := 0; from < len(dst); from += block {
 		to := from + min(block, len(dst)-from)
 		switch {
@@ -113,6 +110,9 @@ func (k kernel) reduce(t dtype.Type, dst []byte, srcs [][]byte, divisor int) err
 	}
 	return nil
 }
+
+// blockBytes is how much of each input one call of a kernel takes.
+func blockBytes(srcs [][]byte) int { return max(callBytes/len(srcs)/stride, 1) * stride }
 
 // meanInPlace keeps a copy of the input that the result replaces, for the plain loops to start from after an overflow.
 func (k kernel) meanInPlace(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
@@ -150,26 +150,6 @@ func (k kernel) widen(t dtype.Type, acc, src []byte) error {
 	for from := 0; from < len(src); from += callBytes / 4 {
 		to := from + min(callBytes/4, len(src)-from)
 		k.widenBlock(t, acc[2*from:2*to], src[from:to])
-	}
-	return nil
-}
-
-func checkSum(t dtype.Type, dst []byte, srcs [][]byte) error {
-	switch {
-	case !t.Summable():
-		return invalid("%v cannot be summed", t).Fix("use a type of 8 bits or more")
-	case len(srcs) == 0 || len(srcs) > maxInputs:
-		return invalid("sum %v: there are %d inputs, and a sum takes 1 to %d", t, len(srcs), maxInputs)
-	case len(dst)&(t.Bits()/8-1) != 0:
-		return invalid("sum %v: %d bytes are not a whole number of elements", t, len(dst))
-	}
-	for i, src := range srcs {
-		if len(src) != len(dst) {
-			return invalid("sum %v: input %d has %d bytes, and the destination %d", t, i, len(src), len(dst))
-		}
-		if overlap(dst, src) && &dst[0] != &src[0] {
-			return invalid("sum %v: the destination overlaps a part of input %d", t, i)
-		}
 	}
 	return nil
 }

@@ -57,6 +57,17 @@ func BenchmarkMean(b *testing.B) {
 	}
 }
 
+func BenchmarkOps(b *testing.B) {
+	for op, types := range map[Op][]dtype.Type{OpProduct: floats, OpMin: summable, OpMax: summable, OpXor: {dtype.Int32}} {
+		b.Run("op="+op.String(), func(b *testing.B) {
+			eachCase(b, types, 2, func(k kernel, t dtype.Type, tensor func() []byte) func() error {
+				dst, srcs := tensor(), [][]byte{tensor(), tensor()}
+				return func() error { return k.apply(op, t, dst, srcs) }
+			})
+		})
+	}
+}
+
 func BenchmarkAccumulate(b *testing.B) {
 	eachCase(b, halves, 1, func(k kernel, t dtype.Type, tensor func() []byte) func() error {
 		acc, dst, src := append(tensor(), tensor()...), tensor(), tensor()

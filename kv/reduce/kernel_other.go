@@ -12,6 +12,10 @@ func (kernel) sumBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to, diviso
 	return false
 }
 
+func (kernel) foldBlock(op Op, t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	foldPlain(op, t, dst, srcs, from, to)
+}
+
 func (kernel) accumulateBlock(t dtype.Type, acc, dst, src []byte) { accumulatePlain(t, acc, dst, src) }
 
 func (kernel) widenBlock(t dtype.Type, acc, src []byte) { widenPlain(t, acc, src) }

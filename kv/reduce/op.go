@@ -72,7 +72,7 @@ func (k kernel) apply(op Op, t dtype.Type, dst []byte, srcs [][]byte) error {
 		if to := from + min(block, len(dst)-from); len(srcs) == 1 && t != dtype.Bool {
 			copy(dst[from:to], srcs[0][from:to])
 		} else {
-			foldPlain(op, t, dst, srcs, from, to)
+			k.foldBlock(op, t, dst, srcs, from, to)
 		}
 	}
 	return nil

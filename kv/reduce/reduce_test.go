@@ -5,9 +5,7 @@ import (
 	"math"
 	"math/big"
 	"math/rand/v2"
-	"os"
 	"slices"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -141,14 +139,8 @@ func TestSumsMatchTheModelAndPlainGo(t *testing.T) {
 
 // Every input ends where an unreadable page begins, so reading too far is a crash.
 func TestEveryLengthStaysInBounds(t *testing.T) {
-	page := os.Getpagesize()
-	mem, err := syscall.Mmap(-1, 0, 2*page, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
-	require.NoError(t, err)
-	defer func() { require.NoError(t, syscall.Munmap(mem)) }()
-	require.NoError(t, syscall.Mprotect(mem[page:], syscall.PROT_NONE))
-
 	eachKernel(t, summable, func(t *testing.T, k kernel, dt dtype.Type) {
-		all := mem[page-everyLoop*width(dt) : page]
+		all := fenced(t, everyLoop*width(dt))
 		copy(all, random(rand.New(rand.NewPCG(1, 0)), dt, everyLoop))
 		want := model(dt, [][]byte{all, all}, 1)
 		for n := 0; n <= len(all); n += width(dt) {
@@ -264,6 +256,15 @@ func TestBadArguments(t *testing.T) {
 		"4 bytes are not a whole number":       Sum(dtype.Float64, a[:4], [][]byte{b[:4]}),
 		"overlaps a part of input 0":           Sum(dtype.Float32, a, [][]byte{mem[4:12], b}),
 		"overlaps a part of input 1":           Sum(dtype.Float32, b, [][]byte{a, mem[4:12]}),
+		"op(8) is not an operation":            Op(8).Apply(dtype.Int32, a, [][]byte{b}),
+		"complex64 has no max":                 OpMax.Apply(dtype.Complex64, a, [][]byte{b}),
+		"float32 has no bitwise xor":           OpXor.Apply(dtype.Float32, a, [][]byte{b}),
+		`float4 has no operation "min"`:        OpMin.Check(dtype.Float4),
+		"or int32: input 0 has 16 bytes":       OpOr.Apply(dtype.Int32, a, [][]byte{wide}),
+		"int32 has no weighted mean":           WeightedMean(dtype.Int32, a, [][]byte{b}, []int{1}),
+		"1 inputs and 2 weights":               WeightedMean(dtype.Float32, a, [][]byte{b}, []int{1, 2}),
+		"the weight 0 is out of range":         WeightedMean(dtype.Float32, a, [][]byte{b, b}, []int{1, 0}),
+		"the weight 65536 is out of range":     WeightedMean(dtype.Float32, a, [][]byte{b, b}, []int{1, maxInputs}),
 		"only float16 and bfloat16":            Widen(dtype.Float32, wide, a),
 		"3 bytes are not a whole number":       Widen(dtype.Float16, wide[:6], a[:3]),
 		"needs 16, and it has 8":               Accumulate(dtype.Float16, b, a, a),
@@ -280,12 +281,13 @@ func TestBadArguments(t *testing.T) {
 
 func TestNoAllocation(t *testing.T) {
 	a, b, acc := make([]byte, 1000), make([]byte, 1000), make([]byte, 2000)
-	var errs [4]error
+	var errs [7]error
 	for _, dt := range summable {
 		assert.Zero(t, testing.AllocsPerRun(10, func() {
 			errs = [...]error{
 				Sum(dt, a, [][]byte{a, b}), Mean(dt, a, [][]byte{a, b, b}),
 				Widen(dtype.Float16, acc, a), Accumulate(dtype.BFloat16, acc, a, b),
+				OpMax.Apply(dt, a, [][]byte{a, b}), OpProduct.Apply(dt, a, [][]byte{a, b}), WeightedMean(dtype.Float16, a, [][]byte{a, b}, []int{1, 2}),
 			}
 		}), dt)
 		assert.Zero(t, errs)

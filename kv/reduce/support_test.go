@@ -6,8 +6,10 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/kv/dtype"
@@ -160,6 +162,16 @@ func guarded(t require.TestingT, n, offset int) (dst []byte, check func()) {
 		require.True(t, bytes.Equal(buffer[:start], guard[:start]), "bytes before the destination changed")
 		require.True(t, bytes.Equal(buffer[start+n:], guard[start+n:]), "bytes after the destination changed")
 	}
+}
+
+// fenced gives n bytes that end where an unreadable page begins.
+func fenced(t *testing.T, n int) []byte {
+	page := os.Getpagesize()
+	mem, err := syscall.Mmap(-1, 0, 2*page, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, syscall.Munmap(mem)) })
+	require.NoError(t, syscall.Mprotect(mem[page:], syscall.PROT_NONE))
+	return mem[page-n : page]
 }
 
 // requireSame compares bits, but lets any NaN stand for another.

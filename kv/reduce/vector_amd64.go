@@ -125,3 +125,252 @@ func widenFloat16AVX2(acc, src []byte)
 
 //go:noescape
 func widenBFloat16AVX2(acc, src []byte)
+
+func (k kernel) productBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Float32:
+		productFloat32AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float64:
+		productFloat64AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float16:
+		productFloat16AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.BFloat16:
+		productBFloat16AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float32:
+		productFloat32AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float64:
+		productFloat64AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float16:
+		productFloat16AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.BFloat16:
+		productBFloat16AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpProduct, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func productFloat32AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat64AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productBFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat32AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat64AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productBFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) minBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Float32:
+		minFloat32AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float64:
+		minFloat64AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float16:
+		minFloat16AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.BFloat16:
+		minBFloat16AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Int32:
+		minInt32AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Int64:
+		minInt64AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float32:
+		minFloat32AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float64:
+		minFloat64AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float16:
+		minFloat16AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.BFloat16:
+		minBFloat16AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Int32:
+		minInt32AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Int64:
+		minInt64AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpMin, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func minFloat32AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat64AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minBFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt32AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt64AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat32AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat64AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minBFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt32AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt64AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) maxBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Float32:
+		maxFloat32AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float64:
+		maxFloat64AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Float16:
+		maxFloat16AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.BFloat16:
+		maxBFloat16AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Int32:
+		maxInt32AVX512(dst, srcs, from, to)
+	case k == avx512 && t == dtype.Int64:
+		maxInt64AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float32:
+		maxFloat32AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float64:
+		maxFloat64AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Float16:
+		maxFloat16AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.BFloat16:
+		maxBFloat16AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Int32:
+		maxInt32AVX2(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Int64:
+		maxInt64AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpMax, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func maxFloat32AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat64AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxBFloat16AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt32AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt64AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat32AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat64AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxBFloat16AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt32AVX2(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt64AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) andBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Uint8:
+		andUint8AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Uint8:
+		andUint8AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpAnd, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func andUint8AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func andUint8AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) orBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Uint8:
+		orUint8AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Uint8:
+		orUint8AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpOr, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func orUint8AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func orUint8AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) xorBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == avx512 && t == dtype.Uint8:
+		xorUint8AVX512(dst, srcs, from, to)
+	case k == avx2 && t == dtype.Uint8:
+		xorUint8AVX2(dst, srcs, from, to)
+	default:
+		foldPlain(OpXor, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func xorUint8AVX512(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func xorUint8AVX2(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) foldBlock(op Op, t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch op {
+	case OpProduct:
+		k.productBlock(t, dst, srcs, from, to)
+	case OpMin:
+		k.minBlock(t, dst, srcs, from, to)
+	case OpMax:
+		k.maxBlock(t, dst, srcs, from, to)
+	case OpAnd:
+		k.andBlock(t, dst, srcs, from, to)
+	case OpOr:
+		k.orBlock(t, dst, srcs, from, to)
+	case OpXor:
+		k.xorBlock(t, dst, srcs, from, to)
+	}
+}

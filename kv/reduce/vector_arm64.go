@@ -75,3 +75,157 @@ func widenFloat16NEON(acc, src []byte)
 
 //go:noescape
 func widenBFloat16NEON(acc, src []byte)
+
+func (k kernel) productBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Float32:
+		productFloat32NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float64:
+		productFloat64NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float16:
+		productFloat16NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.BFloat16:
+		productBFloat16NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpProduct, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func productFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func productBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) minBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Float32:
+		minFloat32NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float64:
+		minFloat64NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float16:
+		minFloat16NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.BFloat16:
+		minBFloat16NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Int32:
+		minInt32NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Int64:
+		minInt64NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpMin, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func minFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt32NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func minInt64NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) maxBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Float32:
+		maxFloat32NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float64:
+		maxFloat64NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Float16:
+		maxFloat16NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.BFloat16:
+		maxBFloat16NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Int32:
+		maxInt32NEON(dst, srcs, from, to)
+	case k == neon && t == dtype.Int64:
+		maxInt64NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpMax, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func maxFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt32NEON(dst []byte, srcs [][]byte, from, to int)
+
+//go:noescape
+func maxInt64NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) andBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Uint8:
+		andUint8NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpAnd, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func andUint8NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) orBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Uint8:
+		orUint8NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpOr, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func orUint8NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) xorBlock(t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch {
+	case k == neon && t == dtype.Uint8:
+		xorUint8NEON(dst, srcs, from, to)
+	default:
+		foldPlain(OpXor, t, dst, srcs, from, to)
+	}
+}
+
+//go:noescape
+func xorUint8NEON(dst []byte, srcs [][]byte, from, to int)
+
+func (k kernel) foldBlock(op Op, t dtype.Type, dst []byte, srcs [][]byte, from, to int) {
+	switch op {
+	case OpProduct:
+		k.productBlock(t, dst, srcs, from, to)
+	case OpMin:
+		k.minBlock(t, dst, srcs, from, to)
+	case OpMax:
+		k.maxBlock(t, dst, srcs, from, to)
+	case OpAnd:
+		k.andBlock(t, dst, srcs, from, to)
+	case OpOr:
+		k.orBlock(t, dst, srcs, from, to)
+	case OpXor:
+		k.xorBlock(t, dst, srcs, from, to)
+	}
+}

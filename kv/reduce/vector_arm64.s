@@ -1220,3 +1220,1745 @@ elementTest:
 	CMP R1, R2
 	BLE element
 	RET
+
+// func productFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·productFloat32NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	WORD $0x6e2adc42 // fmul v2.4s, v2.4s, v10.4s
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $4, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func productFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·productFloat64NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e69dc21 // fmul v1.2d, v1.2d, v9.2d
+	WORD $0x6e6adc42 // fmul v2.2d, v2.2d, v10.2d
+	WORD $0x6e6bdc63 // fmul v3.2d, v3.2d, v11.2d
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVD F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $8, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func productFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·productFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	WORD $0x4e217823 // fcvtl2 v3.4s, v1.8h
+	WORD $0x0e217822 // fcvtl v2.4s, v1.4h
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	WORD $0x4e21792b // fcvtl2 v11.4s, v9.8h
+	WORD $0x0e21792a // fcvtl v10.4s, v9.4h
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	WORD $0x6e2adc42 // fmul v2.4s, v2.4s, v10.4s
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	WORD $0x0e216841 // fcvtn v1.4h, v2.4s
+	WORD $0x4e216861 // fcvtn2 v1.8h, v3.4s
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func productBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·productBFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	MOVD $0x0, R9
+	VDUP R9, V20.S4
+	MOVD $0x1, R9
+	VDUP R9, V21.S4
+	MOVD $0x7fff, R9
+	VDUP R9, V22.S4
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	VZIP2 V1.H8, V20.H8, V3.H8
+	VZIP1 V1.H8, V20.H8, V2.H8
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	VZIP2 V9.H8, V20.H8, V11.H8
+	VZIP1 V9.H8, V20.H8, V10.H8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	WORD $0x6e2adc42 // fmul v2.4s, v2.4s, v10.4s
+	WORD $0x6e2bdc63 // fmul v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	VUSHR $16, V2.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V2.S4, V2.S4
+	VUSHR $16, V3.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V3.S4, V3.S4
+	VUZP2 V3.H8, V2.H8, V1.H8
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e29dc21 // fmul v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minFloat32NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	WORD $0x4eaaf442 // fmin v2.4s, v2.4s, v10.4s
+	WORD $0x4eabf463 // fmin v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F8
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $4, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minFloat64NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ee8f400 // fmin v0.2d, v0.2d, v8.2d
+	WORD $0x4ee9f421 // fmin v1.2d, v1.2d, v9.2d
+	WORD $0x4eeaf442 // fmin v2.2d, v2.2d, v10.2d
+	WORD $0x4eebf463 // fmin v3.2d, v3.2d, v11.2d
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ee8f400 // fmin v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F8
+	WORD $0x4ee8f400 // fmin v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVD F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $8, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	WORD $0x4e217823 // fcvtl2 v3.4s, v1.8h
+	WORD $0x0e217822 // fcvtl v2.4s, v1.4h
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	WORD $0x4e21792b // fcvtl2 v11.4s, v9.8h
+	WORD $0x0e21792a // fcvtl v10.4s, v9.4h
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	WORD $0x4eaaf442 // fmin v2.4s, v2.4s, v10.4s
+	WORD $0x4eabf463 // fmin v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	WORD $0x0e216841 // fcvtn v1.4h, v2.4s
+	WORD $0x4e216861 // fcvtn2 v1.8h, v3.4s
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minBFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	MOVD $0x0, R9
+	VDUP R9, V20.S4
+	MOVD $0x1, R9
+	VDUP R9, V21.S4
+	MOVD $0x7fff, R9
+	VDUP R9, V22.S4
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	VZIP2 V1.H8, V20.H8, V3.H8
+	VZIP1 V1.H8, V20.H8, V2.H8
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	VZIP2 V9.H8, V20.H8, V11.H8
+	VZIP1 V9.H8, V20.H8, V10.H8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	WORD $0x4eaaf442 // fmin v2.4s, v2.4s, v10.4s
+	WORD $0x4eabf463 // fmin v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	VUSHR $16, V2.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V2.S4, V2.S4
+	VUSHR $16, V3.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V3.S4, V3.S4
+	VUZP2 V3.H8, V2.H8, V1.H8
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4ea8f400 // fmin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea9f421 // fmin v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minInt32NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minInt32NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ea86c00 // smin v0.4s, v0.4s, v8.4s
+	WORD $0x4ea96c21 // smin v1.4s, v1.4s, v9.4s
+	WORD $0x4eaa6c42 // smin v2.4s, v2.4s, v10.4s
+	WORD $0x4eab6c63 // smin v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ea86c00 // smin v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F8
+	WORD $0x4ea86c00 // smin v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $4, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func minInt64NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·minInt64NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIT V17.B16, V8.B16, V0.B16
+	WORD $0x4ee93431 // cmgt v17.2d, v1.2d, v9.2d
+	VBIT V17.B16, V9.B16, V1.B16
+	WORD $0x4eea3451 // cmgt v17.2d, v2.2d, v10.2d
+	VBIT V17.B16, V10.B16, V2.B16
+	WORD $0x4eeb3471 // cmgt v17.2d, v3.2d, v11.2d
+	VBIT V17.B16, V11.B16, V3.B16
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIT V17.B16, V8.B16, V0.B16
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F8
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIT V17.B16, V8.B16, V0.B16
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVD F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $8, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxFloat32NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxFloat32NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	WORD $0x4e2af442 // fmax v2.4s, v2.4s, v10.4s
+	WORD $0x4e2bf463 // fmax v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F8
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $4, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxFloat64NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxFloat64NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4e68f400 // fmax v0.2d, v0.2d, v8.2d
+	WORD $0x4e69f421 // fmax v1.2d, v1.2d, v9.2d
+	WORD $0x4e6af442 // fmax v2.2d, v2.2d, v10.2d
+	WORD $0x4e6bf463 // fmax v3.2d, v3.2d, v11.2d
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4e68f400 // fmax v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F8
+	WORD $0x4e68f400 // fmax v0.2d, v0.2d, v8.2d
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVD F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $8, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	WORD $0x4e217823 // fcvtl2 v3.4s, v1.8h
+	WORD $0x0e217822 // fcvtl v2.4s, v1.4h
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	WORD $0x4e21792b // fcvtl2 v11.4s, v9.8h
+	WORD $0x0e21792a // fcvtl v10.4s, v9.4h
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	WORD $0x4e2af442 // fmax v2.4s, v2.4s, v10.4s
+	WORD $0x4e2bf463 // fmax v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	WORD $0x0e216841 // fcvtn v1.4h, v2.4s
+	WORD $0x4e216861 // fcvtn2 v1.8h, v3.4s
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	WORD $0x4e217801 // fcvtl2 v1.4s, v0.8h
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	WORD $0x4e217909 // fcvtl2 v9.4s, v8.8h
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
+	WORD $0x4e216820 // fcvtn2 v0.8h, v1.4s
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxBFloat16NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxBFloat16NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	MOVD $0x0, R9
+	VDUP R9, V20.S4
+	MOVD $0x1, R9
+	VDUP R9, V21.S4
+	MOVD $0x7fff, R9
+	VDUP R9, V22.S4
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	VZIP2 V1.H8, V20.H8, V3.H8
+	VZIP1 V1.H8, V20.H8, V2.H8
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	VZIP2 V9.H8, V20.H8, V11.H8
+	VZIP1 V9.H8, V20.H8, V10.H8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	WORD $0x4e2af442 // fmax v2.4s, v2.4s, v10.4s
+	WORD $0x4e2bf463 // fmax v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	VUSHR $16, V2.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V2.S4, V2.S4
+	VUSHR $16, V3.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V3.S4, V3.S4
+	VUZP2 V3.H8, V2.H8, V1.H8
+	FSTPQ (F0, F1), 0(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $32, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F0
+	VZIP2 V0.H8, V20.H8, V1.H8
+	VZIP1 V0.H8, V20.H8, V0.H8
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVHU (R8), R9
+	FMOVS R9, F8
+	VZIP2 V8.H8, V20.H8, V9.H8
+	VZIP1 V8.H8, V20.H8, V8.H8
+	WORD $0x4e28f400 // fmax v0.4s, v0.4s, v8.4s
+	WORD $0x4e29f421 // fmax v1.4s, v1.4s, v9.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	VUSHR $16, V0.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V0.S4, V0.S4
+	VUSHR $16, V1.S4, V17.S4
+	VAND V21.B16, V17.B16, V17.B16
+	VADD V22.S4, V17.S4, V17.S4
+	VADD V17.S4, V1.S4, V1.S4
+	VUZP2 V1.H8, V0.H8, V0.H8
+	FMOVS F0, R9
+	MOVH R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $2, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxInt32NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxInt32NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ea86400 // smax v0.4s, v0.4s, v8.4s
+	WORD $0x4ea96421 // smax v1.4s, v1.4s, v9.4s
+	WORD $0x4eaa6442 // smax v2.4s, v2.4s, v10.4s
+	WORD $0x4eab6463 // smax v3.4s, v3.4s, v11.4s
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ea86400 // smax v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVS (R8), F8
+	WORD $0x4ea86400 // smax v0.4s, v0.4s, v8.4s
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $4, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func maxInt64NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·maxInt64NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIF V17.B16, V8.B16, V0.B16
+	WORD $0x4ee93431 // cmgt v17.2d, v1.2d, v9.2d
+	VBIF V17.B16, V9.B16, V1.B16
+	WORD $0x4eea3451 // cmgt v17.2d, v2.2d, v10.2d
+	VBIF V17.B16, V10.B16, V2.B16
+	WORD $0x4eeb3471 // cmgt v17.2d, v3.2d, v11.2d
+	VBIF V17.B16, V11.B16, V3.B16
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIF V17.B16, V8.B16, V0.B16
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVD (R8), F8
+	WORD $0x4ee83411 // cmgt v17.2d, v0.2d, v8.2d
+	VBIF V17.B16, V8.B16, V0.B16
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVD F0, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $8, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func andUint8NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·andUint8NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	VAND V8.B16, V0.B16, V0.B16
+	VAND V9.B16, V1.B16, V1.B16
+	VAND V10.B16, V2.B16, V2.B16
+	VAND V11.B16, V3.B16, V3.B16
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VAND V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F8
+	VAND V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, R9
+	MOVB R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $1, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func orUint8NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·orUint8NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	VORR V8.B16, V0.B16, V0.B16
+	VORR V9.B16, V1.B16, V1.B16
+	VORR V10.B16, V2.B16, V2.B16
+	VORR V11.B16, V3.B16, V3.B16
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VORR V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F8
+	VORR V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, R9
+	MOVB R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $1, R0, R2
+	CMP R1, R2
+	BLE element
+	RET
+
+// func xorUint8NEON(dst []byte, srcs [][]byte, from, to int)
+TEXT ·xorUint8NEON(SB), NOSPLIT, $0-64
+	MOVD dst_base+0(FP), R3
+	MOVD srcs_base+24(FP), R4
+	MOVD srcs_len+32(FP), R5
+	ADD R5<<1, R5, R5
+	ADD R5<<3, R4, R5
+	MOVD from+48(FP), R0
+	MOVD to+56(FP), R1
+	B wideTest
+wide:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F0, F1)
+	FLDPQ 32(R8), (F2, F3)
+wideInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FLDPQ 0(R8), (F8, F9)
+	FLDPQ 32(R8), (F10, F11)
+	VEOR V8.B16, V0.B16, V0.B16
+	VEOR V9.B16, V1.B16, V1.B16
+	VEOR V10.B16, V2.B16, V2.B16
+	VEOR V11.B16, V3.B16, V3.B16
+	CMP R5, R7
+	BNE wideInput
+	ADD R0, R3, R8
+	FSTPQ (F0, F1), 0(R8)
+	FSTPQ (F2, F3), 32(R8)
+	MOVD R2, R0
+wideTest:
+	ADD $64, R0, R2
+	CMP R1, R2
+	BLE wide
+	B vectorTest
+vector:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F0
+vectorInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	FMOVQ 0(R8), F8
+	VEOR V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE vectorInput
+	ADD R0, R3, R8
+	FMOVQ F0, 0(R8)
+	MOVD R2, R0
+vectorTest:
+	ADD $16, R0, R2
+	CMP R1, R2
+	BLE vector
+	B elementTest
+element:
+	MOVD R4, R7
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F0
+elementInput:
+	MOVD.P 24(R7), R8
+	ADD R0, R8
+	MOVBU (R8), R9
+	FMOVS R9, F8
+	VEOR V8.B16, V0.B16, V0.B16
+	CMP R5, R7
+	BNE elementInput
+	ADD R0, R3, R8
+	FMOVS F0, R9
+	MOVB R9, (R8)
+	MOVD R2, R0
+elementTest:
+	ADD $1, R0, R2
+	CMP R1, R2
+	BLE element
+	RET

@@ -20,7 +20,7 @@ import (
 // hides the latency of an add, and leaves AVX2 room for its constants.
 const accumulators = 8
 
-// An element is a type that is summed. Its name is its constant in package dtype.
+// An element is a type that has kernels. Its name is its constant in package dtype.
 type element struct {
 	name  string
 	bytes int
@@ -34,14 +34,36 @@ var (
 	bf16 = element{"BFloat16", 2, true}
 	i32  = element{"Int32", 4, false}
 	i64  = element{"Int64", 8, false}
+	u8   = element{"Uint8", 1, false} // for the bitwise operators, on any integers
 )
+
+// An operator combines two elements. Only the kernels of a sum scale their result.
+type operator string
+
+const (
+	sum     operator = "sum"
+	product operator = "product"
+	minimum operator = "min"
+	maximum operator = "max"
+	and     operator = "and"
+	or      operator = "or"
+	xor     operator = "xor"
+)
+
+// unroll is how many accumulators the widest loop has. The rarer operators trade a little speed for half the code.
+func (o operator) unroll() int {
+	if o == sum {
+		return accumulators
+	}
+	return accumulators / 2
+}
 
 // An isa writes the bodies of the kernels for one instruction set.
 type isa interface {
 	// name ends the names of its functions. In lower case it is a kernel in package reduce.
 	name() string
 
-	sum(e element)
+	fold(o operator, e element)
 	accumulate(e element)
 	widen(e element)
 }
@@ -54,12 +76,13 @@ type operation struct {
 
 	params, args       string // of the Go method that chooses a kernel
 	asmParams, asmArgs string
-	frame              int  // the bytes of asmParams and the result
-	overflows          bool // the result says whether a sum for a mean has overflowed
+	frame              int    // the bytes of asmParams and the result
+	overflows          bool   // the result says whether a sum for a mean has overflowed
+	op                 string // its constant in package reduce, if foldBlock chooses among its kernels
 }
 
 var operations = []operation{{
-	name: "sum", elements: []element{f32, f64, f16, bf16, i32, i64}, body: isa.sum,
+	name: "sum", elements: []element{f32, f64, f16, bf16, i32, i64}, body: func(set isa, e element) { set.fold(sum, e) },
 	params: "dst []byte, srcs [][]byte, from, to, divisor int", args: "dst, srcs, from, to, divisor",
 	asmParams: "dst []byte, srcs [][]byte, from, to int, by scale, prefetch bool",
 	asmArgs:   "dst, srcs, from, to, scaleFor(t, divisor), worthPrefetching(dst, srcs)",
@@ -74,7 +97,22 @@ var operations = []operation{{
 	params: "acc, src []byte", args: "acc, src",
 	asmParams: "acc, src []byte", asmArgs: "acc, src",
 	frame: 48,
-}}
+},
+	folding(product, f32, f64, f16, bf16),
+	folding(minimum, f32, f64, f16, bf16, i32, i64),
+	folding(maximum, f32, f64, f16, bf16, i32, i64),
+	folding(and, u8), folding(or, u8), folding(xor, u8),
+}
+
+// folding is the family of an operator other than the sum.
+func folding(o operator, elements ...element) operation {
+	const params, args = "dst []byte, srcs [][]byte, from, to int", "dst, srcs, from, to"
+	return operation{
+		name: string(o), elements: elements, body: func(set isa, e element) { set.fold(o, e) },
+		params: params, args: args, asmParams: params, asmArgs: args, frame: 64,
+		op: "Op" + strings.ToUpper(string(o[:1])) + string(o[1:]),
+	}
+}
 
 // A step is one turn of a loop.
 type step struct {
@@ -118,9 +156,14 @@ func generate() (map[string][]byte, error) {
 		var calls listing
 		calls.line("%s\npackage reduce\n\nimport %q", notice, "github.com/pinion-ps/pinion/kv/dtype")
 		arch.asm.line("%s\n#include %q\n#include %q", notice, "go_asm.h", "textflag.h")
+		var folds listing
 		for _, o := range operations {
 			o.write(&calls, arch.asm, arch.isas)
+			if o.op != "" {
+				folds.line("case %s:\nk.%sBlock(t, %s)", o.op, o.name, o.args)
+			}
 		}
+		calls.line("func (k kernel) foldBlock(op Op, t dtype.Type, dst []byte, srcs [][]byte, from, to int) {\nswitch op {\n%s}\n}", folds.String())
 		source, err := format.Source([]byte(calls.String()))
 		if err != nil {
 			return nil, err
@@ -148,7 +191,11 @@ func (o operation) write(calls, asm *listing, isas []isa) {
 			o.body(set, e)
 		}
 	}
-	calls.line("default:\n"+call+"\n}\n}\n%s", o.name+"Plain", "t, "+o.args, declarations.String())
+	plain, args := o.name+"Plain", "t, "+o.args
+	if o.op != "" {
+		plain, args = "foldPlain", o.op+", "+args
+	}
+	calls.line("default:\n"+call+"\n}\n}\n%s", plain, args, declarations.String())
 }
 
 func main() {

@@ -23,11 +23,14 @@ const (
 
 func (neon) name() string { return "NEON" }
 
-// arithmetic writes d = a op b. Go's assembler has no names for floating-point
+// arithmetic writes d = a op b. Go's assembler has no names for these
 // vector instructions, so they are encoded here.
 func (n neon) arithmetic(op string, e element, d, a, b int) {
-	word, lanes := map[string]int{"fadd": 0x4e20d400, "fmul": 0x6e20dc00, "fdiv": 0x6e20fc00, "fcmeq": 0x4e20e400}[op], "4s"
-	if e == f64 {
+	word, lanes := map[string]int{
+		"fadd": 0x4e20d400, "fmul": 0x6e20dc00, "fdiv": 0x6e20fc00, "fcmeq": 0x4e20e400,
+		"fmin": 0x4ea0f400, "fmax": 0x4e20f400, "smin": 0x4ea06c00, "smax": 0x4ea06400, "cmgt": 0x4ea03400,
+	}[op], "4s"
+	if e.bytes == 8 {
 		word, lanes = word|1<<22, "2d"
 	}
 	n.op("WORD $%#08x // %s v%d.%s, v%d.%[4]s, v%[6]d.%[4]s", word|b<<16|a<<5|d, op, d, lanes, a, b)
@@ -67,8 +70,8 @@ func (n neon) load(s step, base string, first int) {
 	switch {
 	case !s.single:
 		n.pairs("FLDPQ %[2]s, (F%[1]d, F%[3]d)", "FMOVQ %[2]s, F%[1]d", s, base, first)
-	case s.bytes == 2:
-		n.op("MOVHU (%s), R9", base)
+	case s.bytes <= 2:
+		n.op("%sU (%s), R9", scalarMove(s), base)
 		n.op("FMOVS R9, F%d", first)
 	default:
 		n.op("%s (%s), F%d", scalarMove(s), base, first)
@@ -80,9 +83,9 @@ func (n neon) store(s step, base string, first int) {
 	switch {
 	case !s.single:
 		n.pairs("FSTPQ (F%[1]d, F%[3]d), %[2]s", "FMOVQ F%[1]d, %[2]s", s, base, first)
-	case s.bytes == 2:
+	case s.bytes <= 2:
 		n.op("FMOVS F%d, R9", first)
-		n.op("MOVH R9, (%s)", base)
+		n.op("%s R9, (%s)", scalarMove(s), base)
 	default:
 		n.op("%s F%d, (%s)", scalarMove(s), first, base)
 	}
@@ -100,7 +103,9 @@ func (n neon) pairs(pair, alone string, s step, base string, first int) {
 	}
 }
 
-func scalarMove(s step) string { return map[int]string{4: "FMOVS", 8: "FMOVD"}[s.bytes] }
+func scalarMove(s step) string {
+	return map[int]string{1: "MOVB", 2: "MOVH", 4: "FMOVS", 8: "FMOVD"}[s.bytes]
+}
 
 // loadWide reads 16-bit floats at base, and leaves them as float32 in twice as many
 // registers from first. It works backwards, so that none is overwritten unread.
@@ -153,8 +158,8 @@ func (n neon) constants(e element) {
 	}
 }
 
-// sum keeps dst in R3, the list of inputs from R4 to R5, and by.mode in R6.
-func (n neon) sum(e element) {
+// fold keeps dst in R3, the list of inputs from R4 to R5, and by.mode in R6.
+func (n neon) fold(o operator, e element) {
 	n.op("MOVD dst_base+0(FP), R3")
 	n.op("MOVD srcs_base+24(FP), R4")
 	n.op("MOVD srcs_len+32(FP), R5")
@@ -162,8 +167,13 @@ func (n neon) sum(e element) {
 	n.op("ADD R5<<3, R4, R5")
 	n.op("MOVD from+48(FP), R0")
 	n.op("MOVD to+56(FP), R1")
-	n.op("MOVD ZR, FPSR")
-	if e.float {
+	var end []string
+	if o == sum {
+		n.op("MOVD ZR, FPSR")
+		end = []string{"MOVD FPSR, R9", "MOVW R9, flags+88(FP)"}
+	}
+	scaled := o == sum && e.float
+	if scaled {
 		n.op("MOVD by_mode+64(FP), R6")
 		n.op("MOVD by_factor+72(FP), R9")
 		n.op("VDUP R9, V%d.D2", vFactor)
@@ -174,7 +184,7 @@ func (n neon) sum(e element) {
 		perVector = 2
 	}
 
-	n.loops(steps(e, neonVector, accumulators/perVector), func(s step) {
+	n.loops(steps(e, neonVector, o.unroll()/perVector), func(s step) {
 		read := func(first int) {
 			n.op("MOVD.P 24(R7), R8")
 			n.op("ADD R0, R8")
@@ -190,15 +200,11 @@ func (n neon) sum(e element) {
 		n.line("%sInput:", s.label)
 		read(vInput)
 		for i := range s.vectors * perVector {
-			if e.float {
-				n.arithmetic("fadd", e, i, i, vInput+i)
-			} else {
-				n.op("VADD V%d.%s, V%d.%[2]s, V%[3]d.%[2]s", vInput+i, map[element]string{i32: "S4", i64: "D2"}[e], i)
-			}
+			n.combine(o, e, vInput+i, i)
 		}
 		n.op("CMP R5, R7")
 		n.op("BNE %sInput", s.label)
-		if e.float {
+		if scaled {
 			n.scale(e, s.label, s.vectors*perVector)
 		}
 		n.op("ADD R0, R3, R8")
@@ -207,7 +213,25 @@ func (n neon) sum(e element) {
 		} else {
 			n.store(s, "R8", 0)
 		}
-	}, "MOVD FPSR, R9", "MOVW R9, flags+88(FP)")
+	}, end...)
+}
+
+// combine sets register acc to itself o register term. 16-bit floats come as float32.
+func (n neon) combine(o operator, e element, term, acc int) {
+	stem := map[operator]string{sum: "add", product: "mul", minimum: "min", maximum: "max"}[o]
+	switch {
+	case e.float:
+		n.arithmetic("f"+stem, e, acc, acc, term)
+	case e == u8:
+		n.op("V%s V%d.B16, V%d.B16, V%[3]d.B16", map[operator]string{and: "AND", or: "ORR", xor: "EOR"}[o], term, acc)
+	case o == sum:
+		n.op("VADD V%d.%s, V%d.%[2]s, V%[3]d.%[2]s", term, map[element]string{i32: "S4", i64: "D2"}[e], acc)
+	case e == i32:
+		n.arithmetic("s"+stem, e, acc, acc, term)
+	default: // The term goes in where the accumulator is greater, or where it is not.
+		n.arithmetic("cmgt", e, vTemp, acc, term)
+		n.op("%s V%d.B16, V%d.B16, V%d.B16", map[operator]string{minimum: "VBIT", maximum: "VBIF"}[o], vTemp, term, acc)
+	}
 }
 
 // scale applies by to the first count accumulators.

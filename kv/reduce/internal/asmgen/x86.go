@@ -1,6 +1,9 @@
 package main
 
-import "fmt"
+import (
+	"fmt"
+	"strings"
+)
 
 // x86 writes AVX-512 (F, BW and VL), or AVX2 with F16C.
 //
@@ -32,6 +35,8 @@ const (
 	xHighHalf // 0xffff0000 in each lane
 	xOne
 	xBelowHalf // 0x7fff in each lane
+
+	xSpare = xFactor // in the kernels that do not scale
 )
 
 func (x x86) name() string {
@@ -59,7 +64,8 @@ func (x x86) vector() int {
 func (x x86) reg(n int) string  { return fmt.Sprint(x.pick("Z", "Y"), n) }
 func (x x86) half(n int) string { return fmt.Sprint(x.pick("Y", "X"), n) }
 
-func (x x86) and() string { return x.pick("VPANDD", "VPAND") }
+// bitwise names the instruction of and, or or xor.
+func (x x86) bitwise(o operator) string { return "VP" + strings.ToUpper(string(o)) + x.pick("D", "") }
 
 // loops writes a kernel's loops, the instructions that end it, and its return.
 func (x x86) loops(steps []step, body func(step), end ...string) {
@@ -91,8 +97,8 @@ func (x x86) operand(s step, base string, i int, view func(int) string) string {
 	if !s.single {
 		return fmt.Sprintf("%d(%s)", i*s.bytes/s.vectors, base)
 	}
-	if s.bytes == 2 {
-		x.op("MOVWLZX (%s), CX", base)
+	if s.bytes <= 2 {
+		x.op("%s (%s), CX", map[int]string{1: "MOVBLZX", 2: "MOVWLZX"}[s.bytes], base)
 		x.op("VMOVD CX, X%d", xTemp)
 	} else {
 		x.op("%s (%s), X%d", map[int]string{4: "VMOVD", 8: "VMOVQ"}[s.bytes], base, xTemp)
@@ -103,7 +109,7 @@ func (x x86) operand(s step, base string, i int, view func(int) string) string {
 // store writes register n, which view names, as vector i at base.
 func (x x86) store(s step, base string, i, n int, view func(int) string) {
 	if s.single {
-		x.op("%s X%d, (%s)", map[int]string{2: "VPEXTRW $0,", 4: "VMOVD", 8: "VMOVQ"}[s.bytes], n, base)
+		x.op("%s X%d, (%s)", map[int]string{1: "VPEXTRB $0,", 2: "VPEXTRW $0,", 4: "VMOVD", 8: "VMOVQ"}[s.bytes], n, base)
 	} else {
 		x.op("VMOVUPS %s, %d(%s)", view(n), i*s.bytes/s.vectors, base)
 	}
@@ -115,11 +121,11 @@ func (x x86) broadcast(value uint32, n int) {
 	x.op("VPBROADCASTD X%d, %s", n, x.reg(n))
 }
 
-// sum keeps dst in DI, the list of inputs from SI to BX, and by.mode in R8.
+// fold keeps dst in DI, the list of inputs from SI to BX, and by.mode in R8.
 //
 // A vector of bfloat16 is split into its even and odd elements, each in an
 // accumulator of its own, which takes no shuffle.
-func (x x86) sum(e element) {
+func (x x86) fold(o operator, e element) {
 	x.op("MOVQ dst_base+0(FP), DI")
 	x.op("MOVQ srcs_base+24(FP), SI")
 	x.op("MOVQ srcs_len+32(FP), BX")
@@ -127,9 +133,12 @@ func (x x86) sum(e element) {
 	x.op("LEAQ (SI)(BX*8), BX")
 	x.op("MOVQ from+48(FP), AX")
 	x.op("MOVQ to+56(FP), DX")
-	x.op("MOVL $0, flags+88(FP)")
+	if o == sum {
+		x.op("MOVL $0, flags+88(FP)")
+	}
 	var end []string
-	if e.float {
+	scaled := o == sum && e.float
+	if scaled {
 		x.op("MOVQ by_mode+64(FP), R8")
 		x.op("CMPQ R8, $const_keep")
 		x.op("JEQ cleared")
@@ -151,26 +160,30 @@ func (x x86) sum(e element) {
 		x.roundingConstants()
 	}
 
-	unroll := accumulators / perVector
-	stream := step{label: "stream", vectors: min(unroll, streamBytes/vector), prefetch: true}
-	stream.bytes = stream.vectors * vector
-	x.op("CMPB prefetch+80(FP), $0")
-	x.op("JNE streamTest")
-	if e != f16 && e != bf16 {
-		x.pair(e)
+	unroll := o.unroll() / perVector
+	all := steps(e, vector, unroll)
+	if o == sum {
+		stream := step{label: "stream", vectors: min(unroll, streamBytes/vector), prefetch: true}
+		stream.bytes = stream.vectors * vector
+		all = append([]step{stream}, all...)
+		x.op("CMPB prefetch+80(FP), $0")
+		x.op("JNE streamTest")
+		if e != f16 && e != bf16 {
+			x.pair(e)
+		}
+		x.op("JMP wideTest")
 	}
-	x.op("JMP wideTest")
-	x.loops(append([]step{stream}, steps(e, vector, unroll)...), func(s step) {
+	x.loops(all, func(s step) {
 		x.op("MOVQ (SI), R10")
-		x.read(e, s, true)
+		x.read(o, e, s, true)
 		x.op("LEAQ 24(SI), R9")
 		x.line("%sInput:", s.label)
 		x.op("MOVQ (R9), R10")
-		x.read(e, s, false)
+		x.read(o, e, s, false)
 		x.op("ADDQ $24, R9")
 		x.op("CMPQ R9, BX")
 		x.op("JNE %sInput", s.label)
-		if e.float {
+		if scaled {
 			x.scale(e, s.label, s.vectors*perVector)
 		}
 		x.op("LEAQ (DI)(AX*1), R10")
@@ -196,13 +209,61 @@ func (x x86) pair(e element) {
 	x.loop(s, func(s step) {
 		for i := range s.vectors {
 			x.op("VMOVUPS %d(R9)(AX*1), %s", i*x.vector(), x.reg(i))
-			x.op("%s %d(R10)(AX*1), %s, %[3]s", adds[e], i*x.vector(), x.reg(i))
+			x.combine(sum, e, fmt.Sprintf("%d(R10)(AX*1)", i*x.vector()), i)
 			x.op("VMOVUPS %s, %d(DI)(AX*1)", x.reg(i), i*x.vector())
 		}
 	})
 }
 
-var adds = map[element]string{f32: "VADDPS", f64: "VADDPD", i32: "VPADDD", i64: "VPADDQ"}
+// combine sets accumulator n to itself o term, which is in memory or a temporary. 16-bit floats come as float32.
+func (x x86) combine(o operator, e element, term string, n int) {
+	acc, spare := x.reg(n), x.reg(xSpare)
+	apply := func(instruction, second, first, to string) { x.op("%s %s, %s, %s", instruction, second, first, to) }
+	stem := map[operator]string{sum: "ADD", product: "MUL", minimum: "MIN", maximum: "MAX"}[o]
+	lanes := "PS"
+	if e == f64 {
+		lanes = "PD"
+	}
+	switch ordered := o == minimum || o == maximum; {
+	case e == u8:
+		apply(x.bitwise(o), term, acc, acc)
+	case !ordered && e.float:
+		apply("V"+stem+lanes, term, acc, acc)
+	case !ordered:
+		apply("VP"+stem+map[element]string{i32: "D", i64: "Q"}[e], term, acc, acc)
+	case e == i32 || e == i64 && x.avx512:
+		apply("VP"+stem+map[element]string{i32: "SD", i64: "SQ"}[e], term, acc, acc)
+	case e == i64:
+		if term = x.inRegister(term); o == minimum {
+			apply("VPCMPGTQ", term, acc, spare)
+		} else {
+			apply("VPCMPGTQ", acc, term, spare)
+		}
+		x.op("VBLENDVPD %s, %s, %s, %[3]s", spare, term, acc)
+	default:
+		// Given a NaN or two zeros, the instruction returns its second source, so it runs both ways.
+		// The union of the two results' bits is a NaN if either is, and −0 if either is.
+		term = x.inRegister(term)
+		apply("V"+stem+lanes, acc, term, spare)
+		apply("V"+stem+lanes, term, acc, acc)
+		if o == maximum {
+			apply(x.bitwise(xor), acc, spare, spare)
+		}
+		apply(x.bitwise(or), spare, acc, acc)
+		if o == maximum { // The bits that differ are −0 for unlike zeros, and −0 − −0 is +0.
+			apply("VSUB"+lanes, spare, acc, acc)
+		}
+	}
+}
+
+// inRegister loads an operand into the temporary, if it is in memory.
+func (x x86) inRegister(operand string) string {
+	if !strings.HasSuffix(operand, ")") {
+		return operand
+	}
+	x.op("VMOVUPS %s, %s", operand, x.reg(xTemp))
+	return x.reg(xTemp)
+}
 
 // prefetch asks for the lines that a later step will need from R10. It stops at the
 // second-level cache: on Zen 4, going on to the first is slower than no prefetch.
@@ -212,16 +273,16 @@ func (x x86) prefetch(s step) {
 	}
 }
 
-// read adds the input at R10 to the accumulators. The first input sets them, since
+// read combines the input at R10 with the accumulators. The first input sets them, since
 // a sum that started from +0 could not give -0.
-func (x x86) read(e element, s step, first bool) {
+func (x x86) read(o operator, e element, s step, first bool) {
 	convert := func(instruction string, n, temp int) {
 		if first {
 			x.op("%s, %s", instruction, x.reg(n))
 			return
 		}
 		x.op("%s, %s", instruction, x.reg(temp))
-		x.op("VADDPS %s, %s, %[2]s", x.reg(temp), x.reg(n))
+		x.combine(o, e, x.reg(temp), n)
 	}
 	x.op("ADDQ AX, R10")
 	x.prefetch(s)
@@ -230,15 +291,13 @@ func (x x86) read(e element, s step, first bool) {
 		case e == f16:
 			convert("VCVTPH2PS "+x.operand(s, "R10", i, x.half), i, xTemp)
 		case e == bf16:
-			if from := x.operand(s, "R10", i, x.reg); !s.single {
-				x.op("VMOVUPS %s, %s", from, x.reg(xTemp))
-			}
+			x.inRegister(x.operand(s, "R10", i, x.reg))
 			convert("VPSLLD $16, "+x.reg(xTemp), 2*i, xTemp2)
-			convert(fmt.Sprintf("%s %s, %s", x.and(), x.reg(xHighHalf), x.reg(xTemp)), 2*i+1, xTemp)
+			convert(fmt.Sprintf("%s %s, %s", x.bitwise(and), x.reg(xHighHalf), x.reg(xTemp)), 2*i+1, xTemp)
 		case first:
 			x.op("VMOVUPS %s, %s", x.operand(s, "R10", i, x.reg), x.reg(i))
 		default:
-			x.op("%s %s, %s, %[3]s", adds[e], x.operand(s, "R10", i, x.reg), x.reg(i))
+			x.combine(o, e, x.operand(s, "R10", i, x.reg), i)
 		}
 	}
 }
@@ -265,7 +324,7 @@ func (x x86) scale(e element, label string, n int) {
 	x.line("%sStore:", label)
 }
 
-// write stores vector i of a sum at R10.
+// write stores vector i of a result at R10.
 func (x x86) write(e element, s step, i int) {
 	switch e {
 	case f16:
@@ -300,7 +359,7 @@ func (x x86) roundingConstants() {
 // VCVTNEPS2BF16 is of no use, because it flushes subnormals to zero.
 func (x x86) increment(r string) {
 	x.op("VPSRLD $16, %s, %s", r, x.reg(xTemp))
-	x.op("%s %s, %s, %[3]s", x.and(), x.reg(xOne), x.reg(xTemp))
+	x.op("%s %s, %s, %[3]s", x.bitwise(and), x.reg(xOne), x.reg(xTemp))
 	x.op("VPADDD %s, %s, %[2]s", x.reg(xBelowHalf), x.reg(xTemp))
 }
 

@@ -128,7 +128,7 @@ func combineBits(op Op, results, terms []byte) {
 func multiplyComplex[E integer | float32 | float64](results, terms []E) {
 	for i := 0; i < len(terms); i += 2 {
 		a, b, c, d := results[i], results[i+1], terms[i], terms[i+1]
-		results[i], results[i+1] = E(a*c)-E(b*d), E(a*d)+E(b*c)
+		results[i], results[i+1] = E(a*c)-E(b*d), E(a*d)+E(b*c) //nolint:unconvert // They round.
 	}
 }
 

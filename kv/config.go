@@ -163,36 +163,47 @@ func (c *Config) size(workers, servers int) (wire.Size, error) {
 	return size, nil
 }
 
-// newProcess checks the settings, and fills in their defaults.
-func (c *Config) newProcess(ctx context.Context, role wire.Role) (_ *process.Process, err error) {
+// Complete checks the settings and fills in their defaults. It returns those of the transport and of the pool.
+func (c *Config) Complete() (fabric.Config, mempool.Config, error) {
+	err := c.complete()
+	return fabric.Config{
+		Providers: c.Providers, Job: c.Job, Token: c.Token, NoAuth: c.NoAuth, TLS: c.TLS,
+		PeerTimeout: c.PeerTimeout, Network: c.Network, EagerLimit: c.EagerLimit, SpinTime: c.SpinTime, Logger: c.Logger,
+	}, c.memory(), err
+}
+
+func (c *Config) complete() (err error) {
 	switch least := min(c.JoinTimeout, c.RoundTimeout, c.CheckpointInterval); {
 	case least < 0:
-		return nil, core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
+		return core.Errorf(core.ErrInvalid, "a timeout or an interval is negative: %v", least)
 	case c.Durability > DurabilityCheckpoint:
-		return nil, core.Errorf(core.ErrInvalid, "Config.Durability is %d, which is neither DurabilityLog nor DurabilityCheckpoint", c.Durability)
+		return core.Errorf(core.ErrInvalid, "Config.Durability is %d, which is neither DurabilityLog nor DurabilityCheckpoint", c.Durability)
 	case c.Metrics == "" && c.Pprof:
-		return nil, core.Errorf(core.ErrInvalid, "profiles are served beside the metrics").Fix("give --metrics too")
+		return core.Errorf(core.ErrInvalid, "profiles are served beside the metrics").Fix("give --metrics too")
 	case c.Metrics != "" && c.Monitor == nil:
-		return nil, core.Errorf(core.ErrUnavailable, "this program was built without metrics").Fix("set Config.Monitor to new(metrics.Monitor), of the package kv/metrics")
+		return core.Errorf(core.ErrUnavailable, "this program was built without metrics").Fix("set Config.Monitor to new(metrics.Monitor), of the package kv/metrics")
 	}
 	if _, err = process.InterfaceAddrs(c.Interface); err != nil {
-		return nil, err
+		return err
 	}
 	if err = c.check(); err != nil {
-		return nil, err
+		return err
 	}
 	c.JoinTimeout, c.PeerTimeout = cmp.Or(c.JoinTimeout, DefaultJoinTimeout), cmp.Or(c.PeerTimeout, fabric.DefaultPeerTimeout)
 	if c.NoAuth {
 		c.Token = ""
 	} else if c.Token == "" {
-		if c.Token, err = fabric.LoadToken(""); err != nil {
-			return nil, err
-		}
+		c.Token, err = fabric.LoadToken("")
 	}
-	return process.New(ctx, process.Config{Role: role, Rank: c.Rank, GPU: c.GPU, Pool: c.Pool, Memory: c.memory(), Fabric: fabric.Config{
-		Providers: c.Providers, Job: c.Job, Token: c.Token, NoAuth: c.NoAuth, TLS: c.TLS,
-		PeerTimeout: c.PeerTimeout, Network: c.Network, EagerLimit: c.EagerLimit, SpinTime: c.SpinTime, Logger: c.Logger,
-	}})
+	return err
+}
+
+func (c *Config) newProcess(ctx context.Context, role wire.Role) (*process.Process, error) {
+	transport, memory, err := c.Complete()
+	if err != nil {
+		return nil, err
+	}
+	return process.New(ctx, process.Config{Role: role, Rank: c.Rank, GPU: c.GPU, Pool: c.Pool, Memory: memory, Fabric: transport})
 }
 
 // watch serves a process's metrics, if that is asked for.

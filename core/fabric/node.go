@@ -140,6 +140,10 @@ type Welcome struct {
 // the handshake's goroutine, so calls may overlap.
 type Accept func(Caller) (Welcome, error)
 
+// ErrCrossed is for two nodes that dial each other at once. An Accept returns it to turn one of the
+// connections away with no warning, and the error of that Dial matches it.
+var ErrCrossed = handshake.ErrCrossed
+
 // Listen accepts peers at addr until the node is closed, and returns the address
 // that it got. Connections that are not from the job are dropped.
 func (n *Node) Listen(ctx context.Context, addr string, accept Accept) (netip.AddrPort, error) {

@@ -59,12 +59,17 @@ func Await(ctx context.Context, pool *mempool.Pool, t *Tensor) (core.GPU, error)
 		return gpu, err
 	}
 	defer fence.Release()
+	return gpu, Pass(ctx, fence)
+}
+
+// Pass returns when a GPU has passed a fence, which stays the caller's.
+func Pass(ctx context.Context, fence core.Fence) error {
 	for start := time.Now(); ctx.Err() == nil; pause(start) {
 		if passed, err := fence.Passed(); passed || err != nil {
-			return gpu, err
+			return err
 		}
 	}
-	return nil, fmt.Errorf("waiting for a GPU stream: %w", context.Cause(ctx))
+	return fmt.Errorf("waiting for a GPU stream: %w", context.Cause(ctx))
 }
 
 func pause(since time.Time) {

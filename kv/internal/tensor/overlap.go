@@ -32,7 +32,8 @@ func Copy(gpu core.GPU, dst, src []byte) error {
 	return nil
 }
 
-func apart(a, b []byte) bool {
+// Apart reports whether two slices that are not empty share no byte.
+func Apart(a, b []byte) bool {
 	return Address(a)+uintptr(len(a)) <= Address(b) || Address(b)+uintptr(len(b)) <= Address(a)
 }
 
@@ -52,7 +53,7 @@ type Overlaps struct {
 
 // clusters returns the runs of extents that overlap, and of which one is an output. With paired, in and out belong together by index.
 func (o *Overlaps) clusters(in, out []Tensor, paired bool) (found [][]extent) {
-	if len(out) == 0 || len(out) == 1 && (len(in) == 0 || len(in) == 1 && (paired && Same(in[0].Data, out[0].Data) || apart(in[0].Data, out[0].Data))) {
+	if len(out) == 0 || len(out) == 1 && (len(in) == 0 || len(in) == 1 && (paired && Same(in[0].Data, out[0].Data) || Apart(in[0].Data, out[0].Data))) {
 		return nil
 	}
 	o.mu.Lock()

@@ -36,6 +36,9 @@ func (h *Host) Dial(ctx context.Context, to Target, control bool, party Party) e
 	if err != nil {
 		return b.explain(err)
 	}
+	if theirs.Error == ErrCrossed.Error() {
+		return ErrCrossed
+	}
 	if theirs.Error != "" {
 		return core.Errorf(core.ErrRefused, "it refused: %s", theirs.Error)
 	}

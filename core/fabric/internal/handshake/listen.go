@@ -29,6 +29,9 @@ type Caller struct {
 	Control bool // the connection carries no tensors
 }
 
+// ErrCrossed turns away a caller to whom the listener is itself connecting.
+var ErrCrossed = errors.New("a connection in the other direction is used instead")
+
 // Accept decides on a caller, who is told the text of an error. Calls may overlap.
 type Accept func(Caller) (Party, error)
 
@@ -127,7 +130,7 @@ func (l *listener) serve(conn net.Conn, entry *list.Element) {
 	if err == nil {
 		err = l.introduce(b, intro)
 	}
-	if err != nil && h.life.Err() == nil {
+	if err != nil && h.life.Err() == nil && !errors.Is(err, ErrCrossed) {
 		h.cfg.Env.Logger.Log(b.ctx, level, "turned a connection away", "from", conn.RemoteAddr().String(), "cause", b.explain(err))
 	}
 }

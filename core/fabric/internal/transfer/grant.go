@@ -33,6 +33,9 @@ type Grant struct {
 	// others stay as they were, even if the peer is lost half-way. Over RDMA that costs a copy. Read it when the grant has ended.
 	Landed *Spans
 
+	// Ended, if set, is fired when the grant ends, for a caller that waits for several things at once.
+	Ended *progress.Signal
+
 	engine      *Engine
 	slot        uint32
 	open        atomic.Bool
@@ -57,6 +60,9 @@ func (g *Grant) Wait(ctx context.Context) error {
 	}
 	return g.err
 }
+
+// Active reports whether it has been sent, and has not ended.
+func (g *Grant) Active() bool { return g.open.Load() }
 
 // Revoke ends the grant now, if it has not ended. The caller's own memory is then
 // out of the peer's reach. Pool memory may not be, and the result is then true:
@@ -223,9 +229,13 @@ func (e *Engine) withdraw(slot uint32, err error) {
 	}
 	entry := &e.grants[slot]
 	if g := entry.user; g != nil {
+		ended := g.Ended
 		g.err = err
 		g.open.Store(false)
 		g.signal.Fire()
+		if ended != nil {
+			ended.Fire()
+		}
 	}
 	entry.user, entry.mem = nil, nil
 }

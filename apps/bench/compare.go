@@ -21,6 +21,7 @@ var comparedSizes = map[string][]int64{
 	compare.Latency:   {8, 256, 4 << 10},
 	compare.Bandwidth: {64 << 10, 1 << 20, 64 << 20},
 	compare.PushPull:  {1 << 20, 8 << 20, 64 << 20},
+	compare.AllReduce: {8, 256, 4 << 10, 32 << 10, 256 << 10, 1 << 20, 8 << 20, 64 << 20},
 }
 
 // A choice is the value of a flag that takes some of its names.
@@ -44,12 +45,12 @@ func (*choice) Type() string     { return "LIST" }
 func (p *program) compare() *cobra.Command {
 	var sizes sizeList
 	var prefixes []string
-	tests, peers := choose(compare.Latency, compare.Bandwidth, compare.PushPull), choose(compare.Peers()...)
+	tests, peers := choose(compare.Latency, compare.Bandwidth, compare.PushPull, compare.AllReduce), choose(compare.Peers()...)
 	turns := settings.Number{Value: new(7), Least: 1, Most: 1000}
 	cmd := &cobra.Command{Use: "compare", Short: "Run Pinion and each installed peer on the same work, in turns", Args: cobra.NoArgs}
 	flags := cmd.Flags()
 	flags.Var(tests, "test", "what to compare")
-	flags.Var(&sizes, "size", "the sizes to measure (default: three for each test)")
+	flags.Var(&sizes, "size", "the sizes to measure (default: several for each test)")
 	flags.Var(peers, "peer", "the peers, and the machine's limits, to run")
 	flags.StringSliceVar(&prefixes, "prefix", nil, "also look for the peers in `DIR`/bin, as of a conda environment")
 	flags.Var(&turns, "turns", "how often each takes its turn, of a quarter of --duration")
@@ -60,7 +61,7 @@ func (p *program) compare() *cobra.Command {
 		if slices.Contains(sizes, 0) {
 			return settings.Usage(errors.New("the peers take no --size 0"))
 		}
-		if err := sizes.check(dtype.Float32); err != nil && slices.Contains(tests.chosen, compare.PushPull) {
+		if err := sizes.check(dtype.Float32); err != nil && (slices.Contains(tests.chosen, compare.PushPull) || slices.Contains(tests.chosen, compare.AllReduce)) {
 			return err
 		}
 		self, err := os.Executable()

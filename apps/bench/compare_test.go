@@ -17,14 +17,17 @@ func TestCompareGivesTheMachinesLimitsAndNamesAbsentPeers(t *testing.T) {
 	cmd.Stderr = &notes
 	out, err := cmd.Output()
 	require.NoError(t, err, notes.String())
-	var peers []string
+	var peers, alone []string
 	for _, r := range parse(t, string(out)) {
 		if r.Versus != nil {
 			peers = append(peers, r.Test+" "+r.Provider+" "+r.Peer)
 			assert.True(t, 0 < r.SpeedupLeast && r.SpeedupLeast <= r.Speedup && r.Speedup <= r.SpeedupMost && r.Turns == 2, r.Versus)
+		} else {
+			alone = append(alone, r.Test+" "+r.Provider)
 		}
 	}
 	assert.Equal(t, []string{"latency shm cache-line", "bandwidth shm memcpy", "latency tcp socket", "bandwidth tcp socket"}, peers)
+	assert.Equal(t, []string{"pushpull shm", "allreduce shm", "pushpull tcp", "allreduce tcp"}, alone)
 	for _, remedy := range []string{"ucx-utils", "libfabric-bin", "libopenmpi-dev", "pytorch-cpu"} {
 		assert.Contains(t, notes.String(), remedy)
 	}

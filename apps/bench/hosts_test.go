@@ -67,13 +67,16 @@ func TestAcrossHosts(t *testing.T) {
 	ip, err := exec.LookPath("ip")
 	require.NoError(t, err)
 	file := tensorFile(t, "model.safetensors", dtype.Float32, dtype.BFloat16)
-	for _, args := range []string{"latency --size 8", "bandwidth --size 1m", "pushpull --size 1m", "workload " + file, "workload embedding", "workload afd"} {
+	for _, args := range []string{
+		"latency --size 8", "bandwidth --size 1m", "pushpull --size 1m", "workload " + file, "workload embedding", "workload afd",
+		"allreduce --size 1m --scheduler 198.18.1.2:7070",
+	} {
 		var outs [2]string
 		var workers errgroup.Group
 		for rank := range outs {
 			workers.Go(func() (err error) {
 				outs[rank], err = benchUnder(t, []string{ip, "netns", "exec", fmt.Sprint("node", rank+1)},
-					fmt.Sprintf("%s --json --rank %d --scheduler %s", args, rank, cfg.Scheduler), "PINION_TOKEN=test")
+					fmt.Sprintf("%s --json --rank %d", args, rank), "PINION_TOKEN=test", "PINION_SCHEDULER="+cfg.Scheduler)
 				return err
 			})
 		}

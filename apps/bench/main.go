@@ -28,6 +28,7 @@ run it once for each worker, and rank 0 prints the results.`
 const example = `  bench latency --provider shm
   bench bandwidth --provider tcp --size 64k,1m,64m --json
   bench pushpull --workers 2 --servers 2 --size 4m --keys 8
+  bench allreduce --ranks 4 --size 4k,1m
   bench workload resnet50 --workers 4`
 
 type program struct {
@@ -45,7 +46,7 @@ func main() {
 	os.Exit(p.Main(
 		p.link("latency", "Time half a round trip between two processes", "8,1k,64k,1m", false),
 		p.link("bandwidth", "Time a stream into another process's own buffer", "4k,64k,1m,64m", true),
-		p.pushPull(), p.exchange(), p.workload(), p.store(),
+		p.pushPull(), p.allReduce(), p.exchange(), p.workload(), p.store(),
 		p.pool(), p.reduce(), p.compare(), p.tune(), p.report(), p.conformance(),
 	))
 }

@@ -72,7 +72,10 @@ func results(t *testing.T, args string) []measure.Result {
 }
 
 func checkProvider(t *testing.T, provider string) (all []measure.Result) {
-	for _, args := range []string{"latency", "bandwidth", "bandwidth --memory heap", "pushpull --workers 3 --servers 2 --keys 2", "exchange --workers 2 --servers 2"} {
+	for _, args := range []string{
+		"latency", "bandwidth", "bandwidth --memory heap", "pushpull --workers 3 --servers 2 --keys 2", "exchange --workers 2 --servers 2",
+		"allreduce --huge-pages", "allreduce --ranks 3 --memory pool",
+	} {
 		var sizes []int64
 		for _, r := range results(t, args+" --size 0,8,20KB,2m --provider "+provider) {
 			require.Equal(t, strings.Fields(args)[0], r.Test)
@@ -146,6 +149,10 @@ func TestFailures(t *testing.T) {
 		{"latency --provider smoke", `no provider "smoke"`, 2},
 		{"latency --duration 0", "above zero", 2},
 		{"pushpull --size 6", "multiple of 4", 2},
+		{"allreduce --size 6", "multiple of 4", 2},
+		{"allreduce --ranks 1", "from 2 to", 2},
+		{"allreduce --scheduler 127.0.0.1:1", "give --rank", 2},
+		{"allreduce --memory pool --size 64m --pool-limit 8m", "raise --pool-limit", 1},
 		{"pushpull --workers 0", "from 1 to", 2},
 		{"pool --format xml", "table, json, csv or benchstat", 2},
 		{"pool --format csv --json", "give one of them", 2},

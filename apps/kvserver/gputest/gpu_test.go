@@ -217,7 +217,7 @@ func TestGPUFlags(t *testing.T) {
 
 func TestGPUBench(t *testing.T) {
 	eachProvider(t, func(t *testing.T, provider string) {
-		for _, test := range []string{"latency", "bandwidth", "pushpull", "exchange"} {
+		for _, test := range []string{"latency", "bandwidth", "pushpull", "allreduce", "exchange"} {
 			out, err := command(t, nil, fmt.Sprintf("bench %s --memory cuda --provider %s --size 8,1200k --duration 20ms --json", test, provider))
 			require.NoError(t, err, out)
 			assert.Equal(t, 2, strings.Count(out, `"verified":true`), out)

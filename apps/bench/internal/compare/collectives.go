@@ -33,7 +33,7 @@ var openMPI = peer{
 			"tcp":     {"pml ob1 btl self,tcp btl_tcp_if_include lo"},
 			"ibverbs": {"pml ucx"},
 		}[w.Provider]
-		if w.Test != PushPull || len(ways) == 0 {
+		if !w.sums() || len(ways) == 0 {
 			return nil, nil
 		}
 		program, err := m.once("allreduce", func() (string, error) { return m.buildAllreduce(ctx) })
@@ -88,7 +88,7 @@ var gloo = peer{
 	name:    "gloo",
 	install: `run "apt install python3-torch", or "micromamba create -p DIR -c conda-forge pytorch-cpu" and give --prefix DIR`,
 	entries: func(ctx context.Context, m *machine, w Work) ([]entry, error) {
-		if w.Test != PushPull || w.Provider == "ibverbs" {
+		if !w.sums() || w.Provider == "ibverbs" {
 			return nil, nil
 		}
 		python, err := m.once("torch", func() (string, error) {

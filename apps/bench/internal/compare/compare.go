@@ -21,13 +21,17 @@ const (
 	Latency   = "latency"
 	Bandwidth = "bandwidth"
 	PushPull  = "pushpull"
+	AllReduce = "allreduce"
 )
 
-// A Work is one line of a comparison. A push-pull has two workers.
+// A Work is one line of a comparison. A push-pull has two workers, and an all-reduce two ranks.
 type Work struct {
 	Test, Provider string
 	Bytes          int64
 }
+
+// sums reports whether the peers do the work with an all-reduce.
+func (w Work) sums() bool { return w.Test == PushPull || w.Test == AllReduce }
 
 // A figure is the time of one operation. A program that gives only the mean has no median.
 type figure struct{ meanMicros, medianMicros float64 }

@@ -42,6 +42,17 @@ func TestMemcpyCapsTheTargetForBandwidth(t *testing.T) {
 	assert.Equal(t, []string{"MISSED", "met"}, []string{results[0].Verdict(), results[1].Verdict()})
 }
 
+func TestEachPeerHasItsOwnTargetForAllReduce(t *testing.T) {
+	for w, want := range map[Work][]float64{
+		{AllReduce, "shm", 8}: {1, 0}, {AllReduce, "shm", 1 << 20}: {1.25, 10}, {AllReduce, "tcp", 4 << 10}: {0, 5}, {AllReduce, "tcp", 64 << 20}: {1, 1.25},
+	} {
+		results := summarize(w, []measure.Result{{P50: 1, GBPerSecond: 1}}, []*contender{
+			{peer: openMPI, figures: []figure{{1, 1}}}, {peer: gloo, figures: []figure{{1, 1}}},
+		})
+		assert.Equal(t, want, []float64{results[0].Target, results[1].Target}, w)
+	}
+}
+
 func TestTheFastestEntryThatWorksIsChosen(t *testing.T) {
 	broken := errors.New("broken")
 	takes := func(settings string, micros float64, err error) entry {

@@ -3,6 +3,7 @@ package compare
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -121,10 +122,19 @@ func (m *machine) run(ctx context.Context, cores []int, env []string, command ..
 
 func (m *machine) pinion(ctx context.Context, w Work, d time.Duration) (r measure.Result, err error) {
 	command := slices.Concat(m.Pinion, []string{w.Test, "--provider", w.Provider, "--size", fmt.Sprint(w.Bytes), "--duration", d.String(), "--json"})
-	if w.Test == PushPull {
+	var out string
+	switch w.Test {
+	case AllReduce: // As for Open MPI, each rank has a core of its own, and ordinary memory in huge pages.
+		_, err = m.pairTo(ctx, &out, []string{"PINION_TOKEN=" + rand.Text()}, func(port string) (server, client []string) {
+			command = append(command, "--ranks=2", "--memory=heap", "--huge-pages", "--scheduler="+loopback+":"+port)
+			return slices.Concat(command, []string{"--rank=0"}), slices.Concat(command, []string{"--rank=1"})
+		})
+	case PushPull:
 		command = append(command, "--workers=2", "--servers=1", "--keys=1")
+		fallthrough
+	default:
+		out, err = m.run(ctx, m.cores[:], nil, command...)
 	}
-	out, err := m.run(ctx, m.cores[:], nil, command...)
 	if err == nil {
 		err = json.Unmarshal([]byte(out), &r)
 	}

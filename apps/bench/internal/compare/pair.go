@@ -16,6 +16,11 @@ const loopback = "127.0.0.1"
 
 // pair runs a server on one core and its client on the other, and returns what the client prints.
 func (m *machine) pair(ctx context.Context, env []string, commands func(port string) (server, client []string)) (string, error) {
+	return m.pairTo(ctx, new(string), env, commands)
+}
+
+// pairTo also sets serverOut to what the server prints.
+func (m *machine) pairTo(ctx context.Context, serverOut *string, env []string, commands func(port string) (server, client []string)) (string, error) {
 	l, err := new(net.ListenConfig).Listen(ctx, "tcp", loopback+":0")
 	if err != nil {
 		return "", err
@@ -27,7 +32,8 @@ func (m *machine) pair(ctx context.Context, env []string, commands func(port str
 	served := make(chan error, 1)
 	go func() {
 		defer close(served)
-		_, err := m.run(ctx, m.cores[:1], env, server...)
+		var err error
+		*serverOut, err = m.run(ctx, m.cores[:1], env, server...)
 		served <- cmp.Or(err, fmt.Errorf("%s ended without listening", server[0]))
 	}()
 	defer func() {

@@ -14,7 +14,7 @@ import (
 var bareSocket = peer{
 	name: "socket", limit: true,
 	entries: func(_ context.Context, m *machine, w Work) ([]entry, error) {
-		if w.Test == PushPull || w.Provider != "tcp" {
+		if w.sums() || w.Provider != "tcp" {
 			return nil, nil
 		}
 		return []entry{{"loopback", func(ctx context.Context, count int) (f figure, err error) {

@@ -56,7 +56,7 @@ func summarize(w Work, ours []measure.Result, contenders []*contender) (results 
 			if copying >= 0 {
 				memcpyRatio = results[copying].PeerGBPerSecond / v.PeerGBPerSecond
 			}
-			v.Target = measure.Significant(target(w, memcpyRatio))
+			v.Target = measure.Significant(target(w, k.name, memcpyRatio))
 		}
 	}
 	return results
@@ -64,8 +64,10 @@ func summarize(w Work, ours []measure.Result, contenders []*contender) (results 
 
 // target is the speedup over a peer that Pinion is held to, or 0 if there is none.
 // memcpyRatio is how many times as fast as that peer memcpy is, or 0 if that is not known.
-func target(w Work, memcpyRatio float64) float64 {
+func target(w Work, peer string, memcpyRatio float64) float64 {
 	switch {
+	case w.Test == AllReduce:
+		return allReduceTarget(w, peer)
 	case w.Test == PushPull && w.Provider == "shm" && w.Bytes >= 64<<20:
 		return 2
 	case w.Test == PushPull && w.Provider == "shm" && w.Bytes >= 1<<20:
@@ -76,6 +78,21 @@ func target(w Work, memcpyRatio float64) float64 {
 		return 1
 	case w.Provider == "shm" && w.Test == Bandwidth && w.Bytes >= 64<<10:
 		return min(1.25, cmp.Or(0.9*memcpyRatio, 1.25))
+	}
+	return 0
+}
+
+func allReduceTarget(w Work, peer string) float64 {
+	switch large := w.Bytes >= 1<<20; {
+	case peer == gloo.name:
+		return map[string]map[int64]float64{
+			"shm": {4 << 10: 10, 1 << 20: 10, 64 << 20: 3.5},
+			"tcp": {4 << 10: 5, 1 << 20: 3, 64 << 20: 1.25},
+		}[w.Provider][w.Bytes]
+	case w.Provider == "shm" && large:
+		return 1.25
+	case w.Provider == "shm", w.Provider == "tcp" && large:
+		return 1
 	}
 	return 0
 }

@@ -83,7 +83,7 @@ var libfabric = peer{
 			"tcp":     {{"tcp", "msg"}, {"net", "msg"}},
 			"ibverbs": {{"verbs", "msg"}},
 		}[w.Provider]
-		if w.Test == PushPull || len(choices) == 0 {
+		if w.sums() || len(choices) == 0 {
 			return nil, nil
 		}
 		programs := m.installed("fi_pingpong")
@@ -115,7 +115,7 @@ var perftest = peer{
 	name:    "perftest",
 	install: `run "apt install perftest"`,
 	entries: func(_ context.Context, m *machine, w Work) (entries []entry, err error) {
-		if w.Test == PushPull || w.Provider != "ibverbs" {
+		if w.sums() || w.Provider != "ibverbs" {
 			return nil, nil
 		}
 		name := map[string]string{Latency: "ib_send_lat", Bandwidth: "ib_write_bw"}[w.Test]

@@ -41,24 +41,38 @@ func Serve(ctx context.Context, cfg kv.Config) error {
 // Run calls body as a worker of the job at cfg.Scheduler. If there is none, it
 // makes a job of the given size, in which this process is the scheduler and rank 0.
 // Its servers call serve.
-func Run(ctx context.Context, cfg kv.Config, workers, servers int, body, serve Body) error {
-	var role string
+func Run(ctx context.Context, cfg kv.Config, workers, servers int, body, serve Body) (err error) {
+	switch role, own := place(&cfg); {
+	case !own || role == "worker":
+		return body(ctx, cfg)
+	case role != "":
+		return serve(ctx, cfg)
+	}
+	scheduler, err := kv.StartScheduler(ctx, cfg, workers, servers)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, scheduler.Close()) }()
+	cfg.Scheduler, cfg.Rank = scheduler.Addr(), new(0)
+	return lead(ctx, cfg, workers, servers, body)
+}
+
+// place reports whether the job is bench's own, and if so fits cfg to it. Only a child has a role.
+func place(cfg *kv.Config) (role string, own bool) {
 	var rank int
 	_, _ = fmt.Sscan(os.Getenv(roleVariable), &role, &rank, &cfg.Scheduler) // Only a child has it.
-	if role == "" && cfg.Scheduler != "" {
-		return body(ctx, cfg)
+	switch {
+	case role != "":
+		cfg.Rank, cfg.Metrics, cfg.Pprof = &rank, "", false // The parent has the port.
+	case cfg.Scheduler != "":
+		return "", false
+	case cfg.Token == "":
+		cfg.Token = rand.Text()
 	}
-	if !cfg.Logger.Enabled(ctx, slog.LevelDebug) {
+	if !cfg.Logger.Enabled(context.Background(), slog.LevelDebug) {
 		cfg.Logger = slog.New(quiet{cfg.Logger.Handler()})
 	}
-	if role == "" {
-		return lead(ctx, cfg, workers, servers, body)
-	}
-	cfg.Metrics, cfg.Pprof = "", false // The parent has the port.
-	if cfg.Rank = &rank; role == "worker" {
-		return body(ctx, cfg)
-	}
-	return serve(ctx, cfg)
+	return role, true
 }
 
 // quiet drops the log lines about processes that join and leave, since the user did not start those.
@@ -68,17 +82,8 @@ func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {
 	return level > slog.LevelInfo && q.Handler.Enabled(ctx, level)
 }
 
+// lead calls body as rank 0, and starts the other processes. They are given cfg.Scheduler, which for a group is the invitation.
 func lead(ctx context.Context, cfg kv.Config, workers, servers int, body Body) (err error) {
-	if cfg.Token == "" {
-		cfg.Token = rand.Text()
-	}
-	scheduler, err := kv.StartScheduler(ctx, cfg, workers, servers)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, scheduler.Close()) }()
-	cfg.Scheduler, cfg.Rank = scheduler.Addr(), new(0)
-
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	serving, stopServers := context.WithCancel(ctx)

@@ -16,7 +16,9 @@ func (r Result) Shape() string {
 	if r.Workload != "" {
 		parts = append(parts, r.Workload)
 	}
-	if r.Workers > 0 {
+	if r.Test == "allreduce" {
+		parts = append(parts, fmt.Sprintf("ranks %d", r.Workers))
+	} else if r.Workers > 0 {
 		parts = append(parts, fmt.Sprintf("workers %d, servers %d, keys %d", r.Workers, r.Servers, r.Keys))
 	}
 	if r.Inputs > 0 {

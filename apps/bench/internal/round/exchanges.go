@@ -50,7 +50,7 @@ func (e *exchanges) source(reply, sent int) int {
 
 // block is bytes that no other worker, batch, flight or key has. None is zero.
 func (e *exchanges) block(flight, key int) []byte {
-	random := rand.NewPCG(uint64(e.batches)<<32|uint64(e.Rank()), uint64(flight)<<32|uint64(key))
+	random := rand.NewPCG(uint64(e.batches)<<32|uint64(e.rank), uint64(flight)<<32|uint64(key))
 	block := make([]byte, 0, 8*period)
 	for range period {
 		block = binary.LittleEndian.AppendUint64(block, random.Uint64()|0x0101010101010101)

@@ -1,5 +1,5 @@
 // Package round measures what workers do together, as one of a job's workers:
-// push-pull, exchanges, and workloads shaped like real jobs.
+// push-pull, all-reduce, exchanges, and workloads shaped like real jobs.
 package round
 
 import (
@@ -14,6 +14,7 @@ import (
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/collective"
 )
 
 // Options say what to measure. Every worker must have the same works.
@@ -24,6 +25,9 @@ type Options struct {
 
 	// Garbage has the process make garbage meanwhile.
 	Garbage bool
+
+	// HugePages asks for them on the heap.
+	HugePages bool
 }
 
 // A load is one worker's buffers and calls for a [Work].
@@ -40,8 +44,14 @@ type load interface {
 	end() error
 }
 
+// A worker is one of a job with servers, or a rank of a group.
 type worker struct {
 	*kv.Worker
+	group *collective.Group
+
+	rank, workers int
+	stats         func() kv.Stats
+
 	ctx     context.Context
 	cfg     kv.Config
 	opts    Options
@@ -60,15 +70,25 @@ func Run(ctx context.Context, cfg kv.Config, opts Options, out *measure.Printer)
 	if w.Worker, err = kv.Join(ctx, cfg); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, w.Close(), w.free()) }()
+	w.rank, w.workers, w.stats = w.Rank(), w.Workers(), w.Stats
+	return errors.Join(w.doAll(out), w.Close(), w.free())
+}
+
+// RunGroup is [Run] for all-reduces. cfg has the group's pool.
+func RunGroup(ctx context.Context, cfg kv.Config, g *collective.Group, opts Options, out *measure.Printer) error {
+	w := &worker{group: g, rank: g.Rank(), workers: g.Size(), stats: g.Stats, ctx: ctx, cfg: cfg, opts: opts}
+	return errors.Join(w.doAll(out), w.free())
+}
+
+func (w *worker) doAll(out *measure.Printer) (err error) {
 	if err = w.agree(); err != nil {
 		return err
 	}
-	if opts.Garbage {
+	if w.opts.Garbage {
 		w.garbage = startGarbage()
 		defer w.garbage.close()
 	}
-	for _, work := range opts.Works {
+	for _, work := range w.opts.Works {
 		if err = w.do(work, out); err == nil {
 			err = w.free()
 		}
@@ -103,7 +123,7 @@ func (w *worker) do(work Work, out *measure.Printer) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, l.end()) }()
-	if w.Rank() != 0 {
+	if w.rank != 0 {
 		return w.follow(l)
 	}
 	r, err := w.lead(l, work.bytes)
@@ -139,8 +159,8 @@ func (w *worker) lead(l load, opBytes int64) (r measure.Result, err error) {
 		return r, err
 	}
 	r = results[0]
-	r.Provider, r.PinnedPeakBytes = strings.Join(w.Stats().Providers, ","), max(pinned, before.pinned)
-	r.SetJob(w.Workers(), before.count)
+	r.Provider, r.PinnedPeakBytes = strings.Join(w.stats().Providers, ","), max(pinned, before.pinned)
+	r.SetJob(w.workers, before.count)
 	return r, nil
 }
 
@@ -157,11 +177,15 @@ func (w *worker) follow(l load) error {
 }
 
 // share gives every worker each one's numbers, by rank.
-func (w *worker) share(numbers ...int64) ([][]int64, error) {
-	all := make([]int64, w.Workers()*len(numbers))
-	copy(all[w.Rank()*len(numbers):], numbers)
+func (w *worker) share(numbers ...int64) (_ [][]int64, err error) {
+	all := make([]int64, w.workers*len(numbers))
+	copy(all[w.rank*len(numbers):], numbers)
 	tensors := []kv.Tensor{kv.Wrap("bench numbers", all)}
-	err := w.PushPull(w.ctx, kv.Sum, tensors, tensors)
+	if w.group != nil {
+		err = w.group.AllReduce(w.ctx, collective.Sum, tensors[0], tensors[0])
+	} else {
+		err = w.PushPull(w.ctx, kv.Sum, tensors, tensors)
+	}
 	return slices.Collect(slices.Chunk(all, len(numbers))), err
 }
 
@@ -171,6 +195,9 @@ type serverTotals struct {
 }
 
 func (w *worker) servers() (totals serverTotals, err error) {
+	if w.group != nil {
+		return totals, nil
+	}
 	own := w.cfg
 	own.Pool = nil
 	status, err := kv.Status(w.ctx, own)
@@ -190,13 +217,13 @@ func (w *worker) batch(l load, count int, clock *measure.Clock) (b measure.Batch
 	if _, err = w.share(0); err != nil { // so that all start together
 		return b, 0, err
 	}
-	registrations := measure.Registrations(w.Stats().Pool)
+	registrations := measure.Registrations(w.stats().Pool)
 	w.garbage.startClock(clock)
 	if err = l.run(count, clock); err != nil {
 		return b, 0, err
 	}
 	own := w.garbage.stopClock(clock)
-	pool := w.Stats().Pool
+	pool := w.stats().Pool
 	right, err := l.right(count)
 	if err != nil {
 		return b, 0, err

@@ -64,7 +64,7 @@ func (s *sums) blocks(value func(t dtype.Type, place int) int) func(key int) []b
 }
 
 func (s *sums) refresh(int) error {
-	own := s.blocks(func(t dtype.Type, place int) int { return addend(t, place, s.batches, s.Rank(), s.Workers()) })
+	own := s.blocks(func(t dtype.Type, place int) int { return addend(t, place, s.batches, s.rank, s.workers) })
 	return errors.Join(s.out.clear(), s.in.fill(own))
 }
 
@@ -79,7 +79,7 @@ func (s *sums) run(count int, clock *measure.Clock) error {
 }
 
 func (s *sums) right(int) (bool, error) {
-	return s.out.hold(s.blocks(func(t dtype.Type, place int) int { return expected(t, place, s.batches, s.Workers()) }))
+	return s.out.hold(s.blocks(func(t dtype.Type, place int) int { return expected(t, place, s.batches, s.workers) }))
 }
 
 func (*sums) end() error { return nil }

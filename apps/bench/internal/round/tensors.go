@@ -2,10 +2,13 @@ package round
 
 import (
 	"errors"
+	"syscall"
 
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
 	"github.com/pinion-ps/pinion/kv"
 )
+
+const hugePage = 2 << 20
 
 // tensors are those of one call, each with the buffer that holds it.
 type tensors struct {
@@ -23,6 +26,9 @@ func (w *worker) alloc(infos ...kv.Info) (t tensors, err error) {
 		b, err := w.opts.Memory.Alloc(w.cfg.Pool, w.cfg.GPU, int(size))
 		if err != nil {
 			return t, err
+		}
+		if w.opts.HugePages && w.opts.Memory == measure.Heap && size >= hugePage {
+			_ = syscall.Madvise(b.Bytes, syscall.MADV_HUGEPAGE) // Without them, the peers have none either.
 		}
 		w.buffers, t.buffers, t.list = append(w.buffers, &b), append(t.buffers, &b), append(t.list, kv.Tensor{Info: info, Data: b.Bytes})
 	}

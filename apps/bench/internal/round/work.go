@@ -45,6 +45,8 @@ func sizeOf(t kv.Info) int64 {
 
 func (w Work) start(on *worker) (load, error) {
 	switch {
+	case on.group != nil:
+		return on.startAllReduces(w.tensors[0])
 	case w.table:
 		return on.startLookups()
 	case w.Exchanges():
@@ -64,6 +66,13 @@ func PushPull(size int64, keys int) Work {
 	for i := range keys {
 		w.tensors = append(w.tensors, kv.Info{Key: key(i), DType: dtype.Float32, Shape: []int64{size / 4}})
 	}
+	return w
+}
+
+// AllReduce sums one such tensor in place. It is for [RunGroup].
+func AllReduce(size int64) Work {
+	w := PushPull(size, 1)
+	w.test = "allreduce"
 	return w
 }
 

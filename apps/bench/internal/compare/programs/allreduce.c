@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 static int ascending(const void *a, const void *b) {
   double x = *(const double *)a, y = *(const double *)b;
@@ -16,6 +17,13 @@ static int ascending(const void *a, const void *b) {
 static void fail(const char *why) {
   fprintf(stderr, "allreduce: %s\n", why);
   MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+// MPI_Wtime may count whole microseconds.
+static long nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000L + now.tv_nsec;
 }
 
 int main(int argc, char **argv) {
@@ -38,13 +46,13 @@ int main(int argc, char **argv) {
   explicit_bzero(in, 4 * length);
   for (int i = -2 - count / 10; i <= count; i++) {
     for (long j = 0; i == count && j < length; j++) in[j] = rank + 1;
-    double start = MPI_Wtime();
+    long start = nanoseconds();
     MPI_Allreduce(in_place ? MPI_IN_PLACE : in, out, length, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    if (i >= 0 && i < count) total += times[i] = MPI_Wtime() - start;
+    if (i >= 0 && i < count) total += times[i] = nanoseconds() - start;
   }
   for (long j = 0; j < length; j++)
     if (out[j] != 3) fail("the sum is wrong");
   qsort(times, count, sizeof *times, ascending);
-  if (rank == 0) printf("%g %g\n", 1e6 * total / count, 1e6 * times[count / 2]);
+  if (rank == 0) printf("%.4f %.4f\n", total / count / 1000, times[count / 2] / 1000);
   return MPI_Finalize();
 }

@@ -32,6 +32,12 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
+	if len(os.Args) == 3 && os.Args[1] == rankArgument {
+		if err := runRank(os.Args[2]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	if binDir != "" {
 		m.Run()
 		return

@@ -45,7 +45,7 @@ func (w *worker) startLookups() (load, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &lookups{worker: w, table: kv.Table{Key: fmt.Sprintf("bench table %x", names[0][0]), Width: rowWidth}, zipf: newZipf(w.Rank())}
+	l := &lookups{worker: w, table: kv.Table{Key: fmt.Sprintf("bench table %x", names[0][0]), Width: rowWidth}, zipf: newZipf(w.rank)}
 	rows, err := w.alloc(slices.Repeat([]kv.Info{lookupRows}, lookupLists)...)
 	for i, t := range rows.list {
 		l.rows[i] = kv.Values[float32](t)

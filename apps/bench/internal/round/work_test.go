@@ -12,6 +12,7 @@ import (
 
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/collective"
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
@@ -50,7 +51,7 @@ func alone(t *testing.T) *worker {
 	ctx, stop := context.WithCancel(context.Background())
 	var server errgroup.Group
 	server.Go(func() error { return Echo(ctx, cfg) })
-	w := &worker{ctx: ctx, cfg: cfg}
+	w := &worker{ctx: ctx, cfg: cfg, workers: 1}
 	w.cfg.Pool, err = kv.NewPool(cfg)
 	require.NoError(t, err)
 	w.Worker, err = kv.Join(ctx, w.cfg)
@@ -89,6 +90,27 @@ func TestEveryLoadNoticesStaleAndWrongBytes(t *testing.T) {
 		expect(false, "with the bytes of the batch before")
 		require.NoError(t, l.end())
 		require.NoError(t, w.free())
+	}
+}
+
+func TestAllReduceNoticesAWrongByteAndAMissingTerm(t *testing.T) {
+	g, err := collective.Join(t.Context(), kv.Config{Token: "test", Scheduler: "127.0.0.1:0", Rank: new(0), Workers: 1})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, g.Close()) }()
+	for _, c := range []struct {
+		workers int
+		last    byte
+		right   bool
+	}{{1, 0, true}, {1, 1, false}, {2, 0, false}} {
+		w := &worker{group: g, workers: c.workers, ctx: t.Context(), opts: Options{Memory: measure.Heap}}
+		l, err := AllReduce(20_000).start(w)
+		require.NoError(t, err)
+		require.NoError(t, l.refresh(2))
+		require.NoError(t, l.run(2, measure.NewClock()))
+		w.buffers[0].Bytes[19_999] += c.last
+		right, err := l.right(2)
+		require.NoError(t, err)
+		require.Equal(t, c.right, right, c)
 	}
 }
 

@@ -1,9 +1,9 @@
 # Each target runs a script in tools/, whose opening comment says more.
 # The tests install what they lack. With CI=true, a skipped test fails.
 
-SUITES := race allocs verbs-short verbs large deploy gpu peers example python arm64 release nocgo vet-arm64 real-gpu long
+SUITES := race allocs verbs-short verbs large deploy gpu peers example python torch arm64 release nocgo vet-arm64 real-gpu long
 
-.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults test-soak fuzz compare compare-python compare-store compare-tables hardware clean
+.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults test-soak fuzz compare compare-python compare-torch compare-store compare-tables hardware clean
 
 # tools/test decides what runs beside what, because tests that wait on a peer should not compete for the cores.
 .NOTPARALLEL:
@@ -29,7 +29,7 @@ test:
 
 test-all: test
 	@tools/setup
-	tools/test verbs large deploy peers example gpu python arm64 release --meanwhile wheels lint nocgo vet-arm64
+	tools/test verbs large deploy peers example gpu python torch arm64 release --meanwhile wheels lint nocgo vet-arm64
 
 lint:
 	@tools/setup lint
@@ -41,6 +41,7 @@ test-allocs test-large test-example test-nocgo: NEEDS = host python
 test-verbs-short test-verbs test-long: NEEDS = guest
 test-gpu test-release: NEEDS = python wheel
 test-python test-arm64 test-vet-arm64: NEEDS = python wheel cross
+test-torch: NEEDS = python torch wheel
 test-peers: NEEDS = peers
 test-deploy: NEEDS = deploy
 test-real-gpu: NEEDS = $(if $(PYTHON),,python wheel)
@@ -65,9 +66,9 @@ compare: build
 hardware: build
 	@tools/hardware
 
-compare-python:
+compare-python compare-torch:
 	@tools/setup python wheel
-	@tools/test compare-python
+	@tools/test $@
 
 compare-store: build
 	@tools/setup valkey

@@ -126,7 +126,8 @@ typedef enum pinion_role {
 	PINION_VISITOR,    /* only pushes and pulls */
 	PINION_RESPONDER,  /* a server, whose exchanges the caller answers */
 	PINION_SERVER,     /* only stores and sums */
-	PINION_SCHEDULER
+	PINION_SCHEDULER,
+	PINION_RANK /* of a group, which needs no server; see Collectives */
 } pinion_role;
 
 /*
@@ -144,7 +145,7 @@ pinion_error *pinion_open(const pinion_context *context, pinion_role role, const
 pinion_error *pinion_close(pinion_node node);
 
 typedef struct pinion_info {
-	int32_t rank, workers, servers; /* 0 where the role has none */
+	int32_t rank, workers, servers; /* 0 where the role has none; a group's size is in workers */
 	char address[128];              /* at which a scheduler or a server listens */
 } pinion_info;
 
@@ -167,7 +168,7 @@ pinion_error *pinion_regroup(const pinion_context *context, pinion_node node, in
 /* Has the servers write a checkpoint. It holds every write that had finished. */
 pinion_error *pinion_checkpoint(const pinion_context *context, pinion_node node, uint64_t *version);
 
-/* For a scheduler: until its job has come together, and until no worker or server of it is left. */
+/* For a scheduler: until its job has come together, and until no worker or server of it is left. The first is also for pinion_invite. */
 pinion_error *pinion_await_start(const pinion_context *context, pinion_node node);
 pinion_error *pinion_await_end(const pinion_context *context, pinion_node node);
 
@@ -272,6 +273,61 @@ typedef struct pinion_exchange {
 
 /* A worker's nth exchange is in each responder's nth batch, even if it is cancelled. */
 pinion_error *pinion_send_exchange(const pinion_context *context, pinion_node node, const pinion_exchange *exchange, pinion_call *later);
+
+/*
+ * Collectives
+ *
+ * A group is a node. Each of its processes opens it as PINION_RANK, with the settings "rank" and "workers" unless a launcher
+ * gives them. Rank 0 listens at "scheduler", and the others dial that. Closing the group closes its subgroups.
+ */
+
+/*
+ * For ranks that have no address to meet at, but can pass a text. Rank 0 invites, which returns at once, and then calls
+ * pinion_await_start. The others accept. Unless a token is set, the invitation holds a new one, so keep it secret. The caller calls free().
+ */
+pinion_error *pinion_invite(const pinion_context *context, const char *const *settings, char **invitation, pinion_node *group);
+pinion_error *pinion_accept(const pinion_context *context, const char *const *settings, const char *invitation, pinion_node *group);
+
+/* Gives a group of these ranks, in this order, on the same connections. It waits for nobody. Only they call it, and for equal lists in one order. */
+pinion_error *pinion_subgroup(pinion_node group, const int32_t *ranks, size_t count, pinion_node *subgroup);
+
+/* "Parts" is a tensor for each rank, or one tensor that is cut into equal parts. What is not named is left empty. */
+typedef enum pinion_collective_kind {
+	PINION_ALL_REDUCE = 1, /* in, out */
+	PINION_REDUCE,         /* in, and out on the root */
+	PINION_REDUCE_SCATTER, /* parts in, out */
+	PINION_ALL_GATHER,     /* in, parts out */
+	PINION_GATHER,         /* in, and parts out on the root */
+	PINION_SCATTER,        /* parts in on the root, out */
+	PINION_BROADCAST,      /* out */
+	PINION_ALL_TO_ALL,     /* parts in, parts out */
+	PINION_BARRIER,
+	PINION_SEND,   /* in */
+	PINION_RECEIVE /* out */
+} pinion_collective_kind;
+
+typedef enum pinion_op { PINION_SUM, PINION_MEAN, PINION_PRODUCT, PINION_MIN, PINION_MAX, PINION_AND, PINION_OR, PINION_XOR } pinion_op;
+
+#define PINION_ANY_SOURCE (-1)
+
+typedef struct pinion_collective {
+	pinion_collective_kind kind;
+	pinion_op op;
+	int32_t peer; /* the root, the destination or the source */
+	int64_t tag;  /* of a send or a receive */
+	const pinion_tensor *in; /* may share memory with out; keys are not used, and of shapes only the lengths */
+	size_t in_count;
+	const pinion_tensor *out;
+	size_t out_count;
+	int32_t *source; /* NULL, or set when a receive has finished */
+} pinion_collective;
+
+/*
+ * A group's collectives run in the order of the calls. Sends and receives are independent of them, and of each other.
+ * If the ranks' calls differ, all fail and nothing is changed. A collective that times out, is cancelled or needs a lost rank
+ * breaks the group for good.
+ */
+pinion_error *pinion_call_group(const pinion_context *context, pinion_node group, const pinion_collective *collective, pinion_call *later);
 
 /* Responding */
 

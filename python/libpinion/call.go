@@ -25,6 +25,10 @@ type call struct {
 
 	traces   []kv.Trace
 	tracesTo *C.pinion_trace
+
+	poller   poller
+	source   int
+	sourceTo *C.int32_t
 }
 
 var (
@@ -42,7 +46,7 @@ func (c *call) recycle() {
 	if c.waiter.end(); c.request != nil {
 		spareRequests.Put(c.request)
 	}
-	c.handle, c.request, c.transaction, c.tracesTo = kv.Handle{}, nil, nil, nil
+	c.handle, c.request, c.transaction, c.tracesTo, c.sourceTo = kv.Handle{}, nil, nil, nil, nil
 	spareCalls.Put(c)
 }
 
@@ -89,6 +93,16 @@ func (c *call) finish() (err error) {
 	} else {
 		err = c.waiter.long(c.handle.Wait)
 	}
+	c.report()
+	c.recycle()
+	return err
+}
+
+// report gives the caller what it asked to know of a call that has finished.
+func (c *call) report() {
+	if c.sourceTo != nil {
+		*c.sourceTo = C.int32_t(c.source)
+	}
 	if c.tracesTo != nil {
 		for i, t := range c.traces {
 			unsafe.Slice(c.tracesTo, len(c.traces))[i] = C.pinion_trace{
@@ -97,8 +111,6 @@ func (c *call) finish() (err error) {
 			}
 		}
 	}
-	c.recycle()
-	return err
 }
 
 // ended is a context that has.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/collective"
 	"github.com/pinion-ps/pinion/kv/settings"
 	"github.com/pinion-ps/pinion/mempool"
 	"github.com/pinion-ps/pinion/providers/all"
@@ -30,6 +31,7 @@ type node struct {
 	worker    *kv.Worker
 	service   *kv.Service
 	responder *kv.Responder
+	group     *collective.Group
 
 	transaction *transaction // to which client belongs
 }
@@ -188,6 +190,8 @@ func (n *node) open(ctx context.Context, role C.pinion_role, s setup) (err error
 		n.service, err = kv.StartServer(ctx, s.Config)
 	case C.PINION_SCHEDULER:
 		n.service, err = kv.StartScheduler(ctx, s.Config, s.Workers, s.Servers)
+	case C.PINION_RANK:
+		n.group, err = collective.Join(ctx, s.Config)
 	default:
 		err = invalid("%d is not a role", role)
 	}
@@ -201,6 +205,9 @@ func (n *node) close() error {
 	}
 	if n.client != nil {
 		return n.client.Close()
+	}
+	if n.group != nil {
+		return n.group.Close()
 	}
 	return n.service.Shutdown(context.Background())
 }
@@ -253,6 +260,8 @@ func goDescribe(number C.pinion_node, out *C.pinion_info) *C.pinion_error {
 		rank, workers, servers = n.responder.Rank(), n.responder.Workers(), n.responder.Servers()
 	case n.client != nil:
 		servers = n.client.Servers()
+	case n.group != nil:
+		rank, workers = n.group.Rank(), n.group.Size()
 	}
 	*out = C.pinion_info{rank: C.int32_t(rank), workers: C.int32_t(workers), servers: C.int32_t(servers)}
 	if n.service != nil {
@@ -303,6 +312,8 @@ func goStats(number C.pinion_node, out **C.char) *C.pinion_error {
 	case err != nil:
 	case n.client != nil:
 		s = n.client.Stats()
+	case n.group != nil:
+		s = n.group.Stats()
 	default:
 		s = n.service.Stats()
 	}
@@ -348,6 +359,9 @@ func goRegroup(from *C.pinion_context, number C.pinion_node, ranks *C.int32_t, c
 
 //export goAwaitJob
 func goAwaitJob(from *C.pinion_context, number C.pinion_node, end C.int) *C.pinion_error {
+	if g, err := asGroup(number); err == nil && end == 0 {
+		return fail(block(from, g.AwaitStart))
+	}
 	s, err := as(number, "scheduler", func(n *node) *kv.Service { return n.service })
 	switch {
 	case err != nil:

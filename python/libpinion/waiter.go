@@ -111,3 +111,35 @@ func block(from *C.pinion_context, f func(context.Context) error) error {
 	w.begin(from)
 	return w.long(f)
 }
+
+// A poller is the context of a call that invokes Poll on the caller's thread while it waits. Such a call needs no second stretch.
+type poller struct {
+	waiter
+	asked     *C.pinion_context // nil unless it has a function
+	cancelled bool
+}
+
+func (p *poller) begin(from *C.pinion_context) {
+	if *p = (poller{}); from == nil {
+		return
+	}
+	if from.timeout_ns != 0 {
+		p.until = time.Now().Add(time.Duration(from.timeout_ns))
+	}
+	if from.cancelled != nil {
+		p.asked = from
+	}
+}
+
+func (p *poller) Poll() {
+	if p.asked != nil && !p.cancelled {
+		p.cancelled = C.is_cancelled(p.asked) != 0
+	}
+}
+
+func (p *poller) Err() error {
+	if p.cancelled {
+		return context.Canceled
+	}
+	return p.waiter.Err()
+}

@@ -61,7 +61,6 @@ static PyObject *listed(PyObject *given) {
 	return at_most(given);
 }
 
-// With unnamed, a tensor that comes with no key is named by its index.
 static int add_all(flight *f, PyObject *all, int writes, int unnamed, PyObject *after) {
 	Py_ssize_t at = 0;
 	for (int status = 0;; ) {
@@ -89,7 +88,8 @@ static int add_all(flight *f, PyObject *all, int writes, int unnamed, PyObject *
 }
 
 // board gives the flight that holds a call's tensors, or NULL.
-static flight *board(launch *l, PyObject *in, PyObject *out, int unnamed, size_t traces, PyObject *after) {
+static flight *board(launch *l, PyObject *in, PyObject *out, int how, size_t traces, PyObject *after) {
+	int unnamed = how & UNNAMED;
 	size_t first = PyObject_Size(in), room = first + PyObject_Size(out), most = unnamed ? MOST : PINION_MAX_TENSORS;
 	if (first > most || room - first > most)
 		return refuse_size(most), NULL;
@@ -98,6 +98,8 @@ static flight *board(launch *l, PyObject *in, PyObject *out, int unnamed, size_t
 		return PyErr_NoMemory(), NULL;
 	f->tensors = (pinion_tensor *)(f->holds + room), f->traces = (pinion_trace *)(f->tensors + room);
 	f->room = first, f->trace_count = traces;
+	for (size_t i = first; i < room; i++)
+		f->holds[i].unseen = how & UNSEEN;
 	int status = add_all(f, in, 0, unnamed, after);
 	l->first_count = f->count, f->room = room;
 	if (status || add_all(f, out, 1, unnamed, after))
@@ -113,18 +115,18 @@ static int may_have_copies(const flight *f, size_t sources) {
 	return 0;
 }
 
-int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unnamed, size_t traces, PyObject *const *last) {
+int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int how, size_t traces, PyObject *const *last) {
 	if (prepare(&l->blocking, last[1]))
 		return -1;
 	reap(2);
 	PyObject *in = listed(sources), *out = in ? listed(destinations) : NULL;
-	flight *f = out ? board(l, in, out, unnamed, traces, last[0]) : NULL;
+	flight *f = out ? board(l, in, out, how, traces, last[0]) : NULL;
 	if (f ? may_have_copies(f, l->first_count) : out && PyErr_ExceptionMatches(hooks.irregular)) {
 		PyErr_Clear();
 		PyObject *staged = PyObject_CallFunctionObjArgs(hooks.stage, in, out, NULL);
 		if (f && staged != Py_None)
 			land(f), f = NULL;
-		if (!f && staged && PyTuple_Size(staged) == 2 && (f = board(l, in, PyTuple_GetItem(staged, 0), unnamed, traces, last[0])))
+		if (!f && staged && PyTuple_Size(staged) == 2 && (f = board(l, in, PyTuple_GetItem(staged, 0), how, traces, last[0])))
 			f->write_back = Py_NewRef(PyTuple_GetItem(staged, 1));
 		Py_XDECREF(staged);
 	}
@@ -136,11 +138,6 @@ int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unn
 	l->later = f->lease ? &f->call : NULL;
 	return 0;
 }
-
-#define NODE(name) \
-	pinion_node name = PyLong_AsUnsignedLongLong(args[0]); \
-	if (PyErr_Occurred()) \
-	return NULL
 
 FAST(push) {
 	ARITY(6);
@@ -219,7 +216,7 @@ FAST(exchange) {
 	size_t traces = PyLong_AsSize_t(args[4]);
 	NODE(node);
 	launch l;
-	if (prepare_launch(&l, args[1], args[2], 1, traces, args + 5))
+	if (prepare_launch(&l, args[1], args[2], UNNAMED, traces, args + 5))
 		return NULL;
 	flight *f = l.flight;
 	pinion_exchange e = {f->tensors, l.first_count, f->tensors + l.first_count, f->count - l.first_count, args[3] == Py_True, traces ? f->traces : NULL};

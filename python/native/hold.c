@@ -103,6 +103,13 @@ static const dl_table *table_of(PyTypeObject *type) {
 	return table && table->major == 1 ? table : NULL;
 }
 
+static int may_be_negated(PyObject *tensor) {
+	PyObject *negated = PyObject_CallMethod(tensor, "is_neg", NULL);
+	PyErr_Clear();
+	Py_XDECREF(negated);
+	return negated != Py_False;
+}
+
 // It reports whether the object has been lent as a tensor that needs no second look. A view that is
 // conjugated or negated does, and DLPack hides that. Such a view is complex, strided, or one element.
 static int borrow(hold *h, PyObject *object) {
@@ -117,7 +124,7 @@ static int borrow(hold *h, PyObject *object) {
 	int several = 0;
 	for (int i = 0; i < d->dims; i++)
 		several |= d->shape[i] > 1;
-	if (several && d->data && dtype && dtype != PINION_COMPLEX64 && dtype != PINION_COMPLEX128 && in_c_order(d))
+	if (d->data && dtype && dtype != PINION_COMPLEX64 && dtype != PINION_COMPLEX128 && in_c_order(d) && (several || !may_be_negated(object)))
 		h->lent = v;
 	else if (v->release)
 		v->release(v);
@@ -129,7 +136,7 @@ static int hold_storage(hold *h, PyObject *tensor, int writes) {
 	static PyObject *name;
 	if (!name && !(name = PyUnicode_InternFromString("untyped_storage")))
 		return -1;
-	return (h->storage = PyObject_CallMethodObjArgs(tensor, name, NULL)) && (!writes || (h->written = PyTuple_Pack(1, tensor))) ? 0 : -1;
+	return (h->storage = PyObject_CallMethodObjArgs(tensor, name, NULL)) && (!writes || h->unseen || (h->written = PyTuple_Pack(1, tensor))) ? 0 : -1;
 }
 
 // A tensor that hooks.adapt has lent comes with a function for this, since older releases of PyTorch have another.
@@ -150,7 +157,7 @@ static int adapt(hold *h, pinion_tensor *t, PyObject *object, int writes, PyObje
 	h->object = PyObject_CallFunctionObjArgs(hooks.adapt, h->key, object, writes ? Py_True : Py_False, after, NULL);
 	if (!h->object || !PyArg_ParseTuple(h->object, "Oi|O", &source, &dtype, &written))
 		return -1;
-	h->written = Py_XNewRef(written);
+	h->written = h->unseen ? NULL : Py_XNewRef(written);
 	if (!from_buffer(h, t, source) && from_capsule(h, t, source, writes))
 		return -1;
 	if (dtype > 0 && dtype <= LAST_DTYPE && dtypes[dtype].bits == dtypes[t->dtype].bits)

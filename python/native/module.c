@@ -16,12 +16,21 @@ static PyObject *py_reap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 	Py_RETURN_NONE;
 }
 
-// It gives (node, rank, workers, servers, address).
+PyObject *opened(pinion_node node, const char *text) {
+	pinion_info info;
+	PyObject *result = check(lib.describe(node, &info)) ? NULL : Py_BuildValue("Kiiis", node, info.rank, info.workers, info.servers, text ? text : info.address);
+	if (!result)
+		lib.free_error(lib.close(node));
+	return result;
+}
+
+// With an invitation it accepts that. With an empty one it invites, and gives the invitation for the address.
 static PyObject *py_open(PyObject *Py_UNUSED(module), PyObject *args) {
 	int role;
 	PyObject *given, *timeout;
+	const char *invitation = NULL;
 	blocking b;
-	if (!PyArg_ParseTuple(args, "iO!O", &role, &PyTuple_Type, &given, &timeout) || prepare(&b, timeout))
+	if (!PyArg_ParseTuple(args, "iO!O|s", &role, &PyTuple_Type, &given, &timeout, &invitation) || prepare(&b, timeout))
 		return NULL;
 	char **settings = PyMem_Calloc(PyTuple_Size(given) + 1, sizeof *settings);
 	if (!settings)
@@ -30,12 +39,16 @@ static PyObject *py_open(PyObject *Py_UNUSED(module), PyObject *args) {
 	for (Py_ssize_t i = 0; !failed && i < PyTuple_Size(given); i++)
 		failed = PyBytes_AsStringAndSize(PyTuple_GetItem(given, i), &settings[i], NULL);
 	pinion_node node = 0;
-	pinion_info info;
-	failed = failed || BLOCK(&b, lib.open(&b.context, role, (const char **)settings, &node)) || check(lib.describe(node, &info));
+	const char **all = (const char **)settings;
+	char *made = NULL;
+	failed = failed || BLOCK(&b, !invitation  ? lib.open(&b.context, role, all, &node)
+				     : *invitation ? lib.accept(&b.context, all, invitation, &node)
+						   : lib.invite(&b.context, all, &made, &node));
 	PyMem_Free(settings);
-	PyObject *result = failed ? NULL : Py_BuildValue("Kiiis", node, info.rank, info.workers, info.servers, info.address);
-	if (!result && node)
+	if (failed && node)
 		lib.free_error(lib.close(node));
+	PyObject *result = failed ? NULL : opened(node, made);
+	free(made);
 	return result;
 }
 
@@ -99,7 +112,7 @@ static PyMethodDef functions[] = {
 	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),
 	PLAIN(settle), PLAIN(before_fork), {"after_fork", py_after_fork, METH_O, NULL},
-	QUICK(next_batch), QUICK(respond), QUICK(refuse),
+	QUICK(next_batch), QUICK(respond), QUICK(refuse), QUICK(collective), PLAIN(subgroup),
 	{0},
 };
 

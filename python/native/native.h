@@ -14,7 +14,8 @@
 #define FUNCTIONS(X) \
 	X(free_error) X(alloc) X(free) X(copy) X(open) X(close) X(describe) X(stats) X(barrier) X(await_start) X(await_end) X(wait) X(poll) \
 	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(map_flag) X(queue_flag) \
-	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables) X(begin) X(commit)
+	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables) X(begin) X(commit) \
+	X(invite) X(accept) X(subgroup) X(call_group)
 
 // The library is opened when it is first needed, so that a process may fork until then.
 extern struct library {
@@ -74,6 +75,7 @@ typedef struct {
 	struct dl_versioned *lent;
 	PyObject *written; // for note_change, if it is PyTorch's and a destination
 	int readonly;
+	int unseen; // autograd is not told
 } hold;
 
 // It fills t but for its key. h starts zeroed and has its key, and is to be let go even after a failure.
@@ -108,7 +110,12 @@ void drop_copy(Tensor *t);
 PyObject *py_before_fork(PyObject *module, PyObject *args);
 PyObject *py_after_fork(PyObject *module, PyObject *in_child);
 
-// flight.c, started.c, store.c, respond.c and memory.c
+// module.c
+
+// It gives (node, rank, workers, servers, address), or closes the node. text, if it is set, stands for the address.
+PyObject *opened(pinion_node node, const char *text);
+
+// flight.c, started.c, store.c, group.c, respond.c and memory.c
 
 // What a call is to a program that ends without waiting for it.
 typedef enum { READ, WRITE, COLLECTIVE } call_kind;
@@ -138,8 +145,13 @@ typedef struct {
 	blocking blocking;
 } launch;
 
-// It reads sources, and then destinations. Either may be NULL.
-int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int unnamed, size_t traces, PyObject *const *last);
+enum {
+	UNNAMED = 1, // A tensor that comes with no key is named by its index.
+	UNSEEN = 2,  // Autograd is not told that destinations change, as it is not by PyTorch's own collectives.
+};
+
+// It reads sources, and then destinations. Either may be NULL. how is 0 or the bits above.
+int prepare_launch(launch *l, PyObject *sources, PyObject *destinations, int how, size_t traces, PyObject *const *last);
 PyObject *launched(launch *l, call_kind kind, int status);
 void land(flight *f);
 void reap(size_t most);
@@ -149,11 +161,18 @@ void reap(size_t most);
 	if (nargs != n) \
 	return PyErr_Format(PyExc_TypeError, "%s takes %d arguments", __func__, n)
 
+#define NODE(name) \
+	pinion_node name = PyLong_AsUnsignedLongLong(args[0]); \
+	if (PyErr_Occurred()) \
+	return NULL
+
 FAST(push); FAST(pull); FAST(push_pull); FAST(exchange); FAST(wait); FAST(poll); FAST(spent);
 PyObject *py_settle(PyObject *module, PyObject *args);
 PyObject *py_step(PyObject *module, PyObject *args);
 PyObject *py_rows(PyObject *module, PyObject *args);
 PyObject *py_delete(PyObject *module, PyObject *args);
+FAST(collective);
+PyObject *py_subgroup(PyObject *module, PyObject *args);
 FAST(next_batch); FAST(respond); FAST(refuse);
 PyObject *py_receive_into(PyObject *module, PyObject *args);
 PyObject *py_empty(PyObject *module, PyObject *args);

@@ -48,6 +48,7 @@ class Network(nn.Module):
 
 
 def train(name, worker):
+    rank = dist.get_rank()
     torch.manual_seed(0)
     model = DistributedDataParallel(Network(name), **{"bucket_cap_mb": 0.001, **OPTIONS[name]})
     if worker:

@@ -18,6 +18,52 @@ static void expect(int line, int kind, pinion_error *error) {
 
 static int always(void *calls) { return ++*(int *)calls; }
 
+static void misuse_a_group(pinion_node worker, const pinion_tensor *good) {
+	pinion_node first, second, sub;
+	pinion_info info;
+	char *invitation;
+	const char *inviting[] = {"rank=0", "workers=2", "listen=127.0.0.1:0", NULL}, *accepting[] = {"rank=1", "workers=2", "listen=127.0.0.1:0", NULL};
+	FAILS(INVALID, pinion_invite(NULL, inviting, NULL, &first));
+	FAILS(INVALID, pinion_invite(NULL, inviting, &invitation, NULL));
+	FAILS(INVALID, pinion_accept(NULL, accepting, NULL, &second));
+	FAILS(INVALID, pinion_accept(NULL, accepting, "nonsense", &second));
+	OK(pinion_invite(NULL, inviting, &invitation, &first));
+	OK(pinion_accept(NULL, accepting, invitation, &second));
+	OK(pinion_await_start(NULL, first));
+	free(invitation);
+
+	FAILS(INVALID, pinion_subgroup(first, NULL, 1, &sub));
+	FAILS(INVALID, pinion_subgroup(first, (int32_t[]){0}, SIZE_MAX, &sub));
+	FAILS(INVALID, pinion_subgroup(first, (int32_t[]){0, 7}, 2, &sub));
+	OK(pinion_subgroup(second, (int32_t[]){1}, 1, &sub));
+	OK(pinion_describe(sub, &info));
+	if (info.rank != 0 || info.workers != 1)
+		exit(1);
+
+	const pinion_collective sum = {.kind = PINION_ALL_REDUCE, .in = good, .in_count = 1, .out = good, .out_count = 1}, barrier = {.kind = PINION_BARRIER};
+	pinion_collective bad[5] = {sum, sum, sum, sum, sum};
+	bad[0].kind = 0, bad[1].kind = 256 + PINION_ALL_REDUCE, bad[2].op = 256, bad[3].in = NULL, bad[4].out_count = 0;
+	for (int i = 0; i < 5; i++)
+		FAILS(INVALID, pinion_call_group(NULL, sub, &bad[i], NULL));
+	OK(pinion_call_group(NULL, sub, &sum, NULL));
+	FAILS(INVALID, pinion_call_group(NULL, sub, NULL, NULL));
+	FAILS(INVALID, pinion_call_group(NULL, worker, &sum, NULL));
+	FAILS(INVALID, pinion_push(NULL, first, 0, good, 1, NULL));
+	FAILS(INVALID, pinion_await_end(NULL, first));
+
+	int asked = 0;
+	pinion_call call;
+	OK(pinion_call_group(NULL, first, &barrier, &call));
+	FAILS(MISMATCH, pinion_call_group(NULL, second, &sum, NULL));
+	FAILS(MISMATCH, pinion_wait(NULL, call));
+	FAILS(CANCELLED, pinion_call_group(&(pinion_context){.cancelled = always, .argument = &asked}, first, &sum, NULL));
+
+	OK(pinion_close(second));
+	FAILS(CLOSED, pinion_call_group(NULL, sub, &barrier, NULL));
+	OK(pinion_close(sub));
+	OK(pinion_close(first));
+}
+
 int main(void) {
 	pinion_node scheduler, server, worker;
 	pinion_info info;
@@ -106,6 +152,8 @@ int main(void) {
 	FAILS(INVALID, pinion_refuse(request.id, NULL));
 	OK(pinion_wait(NULL, call));
 	FAILS(INVALID, pinion_wait(NULL, call));
+
+	misuse_a_group(worker, &good);
 
 	OK(pinion_close(worker));
 	FAILS(INVALID, pinion_close(worker));

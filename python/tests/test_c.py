@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import pinion
-from support import BIN, EXAMPLES, KVSERVER, finish, run, started
+from support import BIN, EXAMPLES, KVSERVER, finish, reserved_port, run, started
 
 MACHINES = {"x86_64": 62, "aarch64": 183}
 
@@ -69,6 +69,13 @@ def test_the_wheel_brings_kvserver(command):
         finish(server)
     with started([*command, "nonsense"]) as wrong:
         assert wrong.wait() == 2
+
+
+def test_ranks_in_c_need_no_server(tmp_path):
+    program = build("cc", EXAMPLES / "allreduce.c", pinion.get_prefix(), tmp_path / "allreduce")
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(started([program, f"scheduler=127.0.0.1:{port}", "workers=3", f"rank={i}"])) for i in range(3)]
+        assert [finish(rank)[0] for rank in ranks] == [f"the sums are 3 and 3, and rank {i} sent {i}\n" for i in (2, 0, 1)]
 
 
 def test_wrong_calls_are_errors(tmp_path):

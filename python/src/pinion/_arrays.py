@@ -39,6 +39,8 @@ def _number(dtype: object, whose: str) -> int:
 def _adapt_torch(torch: Any, key: str, tensor: Any, writes: bool, after: After) -> tuple[object, ...]:
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise InvalidError(f"tensor {key!r} is not a dense tensor with data", "convert it to one")
+    if hasattr(tensor, "trigger_wait"):  # It is the result of a functional collective, which only wraps a tensor.
+        tensor = tensor.trigger_wait()
     tensor = tensor.detach()  # This keeps its storage, even if the caller's is given other data.
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         if tensor.is_cuda and after is not None:

@@ -67,8 +67,12 @@ def _close(number: int) -> None:
 _PATIENCE = 10
 
 
+def _patience_at_exit() -> float:
+    return 0 if hasattr(sys, "last_value") else _PATIENCE  # That is set if an exception has ended the program.
+
+
 def _settle_all() -> None:
-    _native.settle(None, 0 if hasattr(sys, "last_value") else _PATIENCE)  # That is set if an exception has ended the program.
+    _native.settle(None, _patience_at_exit())
 
 
 @atexit.register
@@ -108,8 +112,10 @@ class Node:
         Settings are named as the flags of kvserver, such as `rank=1` or `pin_budget="8MiB"`.
         The PINION_ variables and the launcher supply the rest.
         """
-        given = tuple(_encode({"scheduler": scheduler, **settings}))
-        self._node, self._rank, self._workers, self._servers, self._address = _native.open(self._ROLE, given, timeout)
+        self._adopt(_native.open(self._ROLE, tuple(_encode({"scheduler": scheduler, **settings})), timeout))
+
+    def _adopt(self, opened: tuple[int, int, int, int, str]) -> None:
+        self._node, self._rank, self._workers, self._servers, self._address = opened
         if not _open and (processes := sys.modules.get("multiprocessing")) and processes.parent_process():
             processes.util.Finalize(None, _settle_all, exitpriority=0)  # Such a process may end with no atexit.
         _open[self._node] = self if self._KEPT else None

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ._client import Worker
 from ._errors import Error, InvalidError
 from ._handle import Handle
+from ._sparse import reduce_sparse
 
 __all__ = ["State", "hook"]
 
@@ -59,22 +60,12 @@ class State:
         return self._workers / int(self._sum("training", torch.tensor([int(training)], device="cpu")))
 
     def _average_sparse(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Gather the indices that any worker has, and average the values at those."""
         gradient, rank = gradient.coalesce(), self._worker.rank
-        own = gradient.indices()
         counts = torch.zeros(self._worker.workers, dtype=torch.int64, device="cpu")
-        counts[rank] = own.shape[1]
-        starts = [0, *self._sum("counts", counts).cumsum(0).tolist()]
-        gathered = own.new_zeros(own.shape[0], starts[-1])
-        gathered[:, starts[rank] : starts[rank + 1]] = own
-        sizes = gradient.shape[: gradient.sparse_dim()]
-        strides = own.new_tensor([sizes[i + 1 :].numel() for i in range(len(sizes))]).unsqueeze(1)
-        union, places = torch.unique((self._sum("indices", gathered) * strides).sum(0), return_inverse=True)
-        values = gradient.values().new_zeros(len(union), *gradient.values().shape[1:])
-        values[places[starts[rank] : starts[rank + 1]]] = gradient.values()
-        indices = union // strides % own.new_tensor(sizes).unsqueeze(1)
-        return torch.sparse_coo_tensor(
-            indices, self._sum("values", values, mean=True), gradient.shape, is_coalesced=True, check_invariants=False
+        counts[rank] = len(gradient.values())
+        self._sum("counts", counts)
+        return reduce_sparse(
+            gradient, rank, counts.tolist(), lambda own: self._sum("indices", own), lambda own: self._sum("values", own, mean=True)
         )
 
     @contextlib.contextmanager

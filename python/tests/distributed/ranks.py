@@ -1,6 +1,7 @@
 """Runs a test's body in each rank of a new job. The ranks are forked from one process that has imported PyTorch, since that is slow."""
 
 import contextlib
+import faulthandler
 import functools
 import importlib
 import itertools
@@ -19,6 +20,7 @@ FORK = multiprocessing.get_context("forkserver")
 HEAVY = ["fsdp", "tensor.parallel", "pipelining", "checkpoint.state_dict"]
 FORK.set_forkserver_preload(["pytest", "torch._dynamo", *(f"torch.distributed.{name}" for name in HEAVY)])
 MINUTE = timedelta(minutes=1)
+PATIENCE = 100  # seconds for a whole test
 
 _stores = itertools.count()
 
@@ -61,6 +63,7 @@ def _run(module, name, arguments, variables):
         os.environ["PINION_PROVIDER"] = arguments["provider"]
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(PATIENCE - 1)
     getattr(importlib.import_module(module), name).__wrapped__(**arguments)
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -77,7 +80,7 @@ def on_ranks(count, killed=None):
                 wanted = [-signal.SIGKILL if i == killed else 0 for i in range(count)]
                 for process in processes:
                     process.start()
-                deadline = time.monotonic() + 100
+                deadline = time.monotonic() + PATIENCE
                 while time.monotonic() < deadline:
                     codes = [process.exitcode for process in processes]
                     if None not in codes or any(code not in (None, good) for code, good in zip(codes, wanted, strict=True)):

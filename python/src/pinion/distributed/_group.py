@@ -3,6 +3,7 @@
 Sizes and types are not checked here. The library compares them across the ranks, so that every rank gets the error.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -58,6 +59,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._store: dist.Store | None = store
         self._sparse_ranks: Ranks | None = None
         self._batch: list[Started] | None = None  # what has been started since _start_coalescing
+        # DDP's join() gives C++ the work of a count and drops it, and waiting there for a dropped work would never end.
+        self._counts: collections.deque[dist.Work] = collections.deque(maxlen=8)
 
     def stats(self) -> Stats:
         """Give the providers in use, and the counts of the pool and the transport."""
@@ -124,7 +127,10 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
-        return self._call(ALL_REDUCE, ((None, tensors),), tensors, opts, _op(opts))
+        work = self._call(ALL_REDUCE, ((None, tensors),), tensors, opts, _op(opts))
+        if type(work) is Started and tensors[0].numel() == 1:
+            self._counts.append(work)
+        return work
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> dist.Work:
         """The ranks first gather each other's counts and shapes. What follows needs those, so it runs later, on a group of its own."""

@@ -88,7 +88,7 @@ def mean_us(step: Step, count: int) -> float:
 
 def run_rank(rank: int, ranks: int, rendezvous: str, cases: dict[str, Case], options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore", FutureWarning)
+    warnings.simplefilter("ignore")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", PINION_LISTEN="127.0.0.1:0")
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=ranks)
     groups = [dist.new_group()]

@@ -1,6 +1,7 @@
 package main
 
 // #cgo CFLAGS: -I${SRCDIR}/../include
+// #cgo LDFLAGS: -Wl,--wrap=pthread_create
 // #include "guard.h"
 import "C"
 

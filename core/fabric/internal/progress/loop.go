@@ -75,6 +75,8 @@ type Loop struct {
 	eventsDue  bool
 	lastEvents time.Duration
 	lastAlarm  time.Duration // when a waiter last postponed the alarm
+
+	pause, pauseEnd time.Duration // of offers; see [Loop.offer]
 }
 
 // Start starts the background goroutine, which runs until Stop.

@@ -25,6 +25,11 @@ const (
 	yieldCost = time.Microsecond
 	longYield = time.Millisecond
 
+	// Such a process, or the caller's own computation, keeps the core for a whole time slice at each offer.
+	// So offers then pause: for as long as that took, and four times as long whenever it soon happens again.
+	soonAgain = 20 * time.Millisecond
+	maxPause  = 500 * time.Millisecond
+
 	// busyTime is how long a driver works before it offers its core. The kernel may have put a peer
 	// that the driver woke on the same core, where it would wait for the scheduler's next tick.
 	busyTime = 200 * time.Microsecond
@@ -94,8 +99,7 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		if s.busySince == 0 {
 			s.busySince = t
 		} else if t-s.busySince > busyTime {
-			yield()
-			s.busySince = Now()
+			s.busySince = t + l.offer(t)
 		}
 		return true, true
 	}
@@ -103,13 +107,12 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		s.idleSince = t
 	}
 	idle := t - s.idleSince
-	if idle > l.spinTime {
+	if idle > l.spinTime || idle > yieldAfter && t < l.pauseEnd {
 		return false, true
 	}
 	if l.contended || idle > yieldAfter {
 		// When processes outnumber cores, the peer that we wait for may need this one.
-		yield()
-		away := Now() - t
+		away := l.offer(t)
 		if l.contended = away > slowYield; l.contended && away < longYield {
 			s.idleSince += away - yieldCost
 		}
@@ -118,6 +121,23 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		}
 	}
 	return true, true
+}
+
+// offer yields the core unless offers are paused, and returns how long that took.
+func (l *Loop) offer(now time.Duration) time.Duration {
+	if now < l.pauseEnd {
+		return 0
+	}
+	yield()
+	away := Now() - now
+	if away >= longYield {
+		if l.pause *= 4; now-l.pauseEnd > soonAgain {
+			l.pause = 0
+		}
+		l.pause = min(max(l.pause, away), maxPause)
+		l.pauseEnd = now + away + l.pause
+	}
+	return away
 }
 
 // Prompt is for a caller that has queued work and will wait for it. If the last such caller

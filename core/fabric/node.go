@@ -63,6 +63,9 @@ func (n *Node) Check(ctx context.Context) error { return n.host.Check(ctx) }
 // opened from now on can size their queues for them. More may still connect.
 func (n *Node) Expect(peers int) { n.host.Expect(min(max(peers, 0), maxPeers)) }
 
+// HasEnoughCores says that this node and each of its peers can have a core. It then stops offering its own to whoever keeps it for long.
+func (n *Node) HasEnoughCores() { n.loop.EnoughCores.Store(true) }
+
 // Run has the driver call f soon, after the functions given before it.
 // Once the node is closed, f is not called.
 func (n *Node) Run(f func()) { n.loop.Post(f) }

@@ -54,7 +54,7 @@ func (c *call) allGather(outs [][]byte, in []byte) (err error) {
 	return c.copy(outs[g.rank], in)
 }
 
-// broadcast has the root lend to all ranks if they are few and on its host. Otherwise the parts go up the tree
+// broadcast has the root lend to all ranks if they are few and map its pool. Otherwise the parts go up the tree
 // from the root and down to all others, so that no rank and no host sends much more than the tensor.
 func (c *call) broadcast() error {
 	g, l, whole, root := c.group, c.group.layout, c.out[0], c.peer
@@ -66,7 +66,7 @@ func (c *call) broadcast() error {
 			return err
 		}
 		return c.place(whole, root)
-	case l.direct && (l.tree.Hosts() == 1 || g.Size() == 2):
+	case l.direct && l.mapped() || g.Size() == 2:
 		if g.rank != root {
 			c.fetch(root, whole)
 		}

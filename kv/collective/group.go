@@ -133,11 +133,13 @@ func (g *Group) Close() error {
 		}
 	}
 	n.wakeAll()
+	for g.id == worldID && n.calls.First() != nil {
+		n.drained.Wait()
+	}
 	n.mu.Unlock()
 	if g.id != worldID {
 		return nil
 	}
-	n.running.Wait()
 	err := n.mesh.Stop()
 	if first {
 		n.pipeline.Close()

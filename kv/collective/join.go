@@ -116,7 +116,7 @@ func open(ctx context.Context, cfg *kv.Config) (*Group, error) {
 	n := &node{groups: map[uint64]*Group{}, sends: map[uint64]*call{}, joinTimeout: cfg.JoinTimeout}
 	n.mesh = mesh.New(p, *cfg.Rank, cfg.Workers, n)
 	n.pipeline = pipeline.New(0, pipeline.Pace{Part: int64(cfg.PartSize), Depth: cfg.Depth}, p.Pool, loop.New(1, p.Node.Run), p.Node.Run)
-	n.ticker.Ring = n.tick
+	n.ticker.Ring, n.drained.L = n.tick, &n.mu
 	p.Node.Expect(min(cfg.Workers-1, usualPeers))
 	g := n.group(worldID)
 	g.rank, g.members = *cfg.Rank, make([]int, cfg.Workers)

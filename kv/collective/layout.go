@@ -13,9 +13,9 @@ const (
 	smallShared = 8 << 10
 	smallSent   = 48 << 10
 
-	// A chunk is the most that a rank stages for one peer at a time; see [call.move]. Three of them, with what they are
-	// summed with, fit a core's second-level cache. All of a rank's chunks together have up to stagedBytes.
-	maxChunk, minChunk = 128 << 10, 16 << 10
+	// A chunk is the most that a rank stages for one peer at a time; see [call.move]. A smaller one costs more messages,
+	// and a larger one leaves the cache. All of a rank's chunks together have up to stagedBytes.
+	maxChunk, minChunk = 256 << 10, 16 << 10
 	stagedBytes        = 1 << 20
 )
 

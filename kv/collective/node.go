@@ -17,7 +17,6 @@ import (
 type node struct {
 	mesh        *mesh.Mesh
 	joinTimeout time.Duration
-	running     sync.WaitGroup // the calls
 
 	// These belong to the driver.
 	pipeline *pipeline.Pipeline
@@ -34,6 +33,7 @@ type node struct {
 	ticker   process.Alarm
 	ticking  bool
 	closed   bool
+	drained  sync.Cond // after that, whenever a call has finished
 }
 
 // group makes one that is not known yet.

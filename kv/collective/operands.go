@@ -109,8 +109,10 @@ func (c *call) read(parts [][]byte, tensors []kv.Tensor, want side, what string)
 		if err := tensor.Check(t); err != nil {
 			return parts, err
 		}
-		if err := c.fence(t); err != nil {
-			return parts, err
+		if inPlace := len(c.in) == 1 && tensor.Same(c.in[0], t.Data) && !c.onGPU; !inPlace {
+			if err := c.fence(t); err != nil {
+				return parts, err
+			}
 		}
 		parts = append(parts, t.Data)
 	}

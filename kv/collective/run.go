@@ -26,6 +26,7 @@ type call struct {
 	peer    int
 	source  *int
 	refusal error // why it is invalid
+	behind  bool  // it has been queued
 	head    [headerSize]byte
 
 	operands
@@ -129,7 +130,7 @@ func (g *Group) begin(ctx context.Context, given *Call) (*call, error) {
 	default:
 		c.claim()
 	}
-	n.running.Add(1)
+	c.behind = c.queued
 	n.calls.Push(&c.inNode, c)
 	n.startTicking()
 	return c, nil
@@ -174,8 +175,10 @@ func (c *call) run() (err error) {
 }
 
 // ready waits for the call's turn, and for the GPU streams that produce its tensors.
-func (c *call) ready() error {
-	err := c.await(func() (bool, error) { return !c.queued, nil })
+func (c *call) ready() (err error) {
+	if c.behind {
+		err = c.await(func() (bool, error) { return !c.queued, nil })
+	}
 	for i := 0; i < len(c.fences) && err == nil; i++ {
 		err = tensor.Pass(c.ctx, c.fences[i])
 	}
@@ -283,8 +286,10 @@ func (c *call) finish(err error) error {
 	c.ctx, c.source, c.match, c.lost, c.queued, c.watch = nil, nil, nil, nil, false, watch{}
 	c.agreement.reset()
 	n.spare.Put(c)
+	if n.closed {
+		n.drained.Broadcast()
+	}
 	n.mu.Unlock()
-	n.running.Done()
 	return err
 }
 

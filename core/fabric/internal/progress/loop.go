@@ -44,6 +44,9 @@ type Loop struct {
 	// Poller has the descriptors that end the loop's sleep. It is for the driver.
 	Poller *Poller
 
+	// EnoughCores says that no peer needs this process's core.
+	EnoughCores atomic.Bool
+
 	links    Links
 	alarm    *alarm // ends the background goroutine's standby
 	threads  int32  // GOMAXPROCS

@@ -25,8 +25,9 @@ const (
 	yieldCost = time.Microsecond
 	longYield = time.Millisecond
 
-	// Such a process, or the caller's own computation, keeps the core for a whole time slice at each offer.
-	// So offers then pause: for as long as that took, and four times as long whenever it soon happens again.
+	// Where each peer has a core, a long yield has gone to a stranger or to the caller's own computation, which keep
+	// the core for a time slice at each offer. So offers then pause: for as long as that took, and four times as long
+	// whenever it soon happens again. Among many peers a yield is long too, but sleeping costs them much more.
 	soonAgain = 20 * time.Millisecond
 	maxPause  = 500 * time.Millisecond
 
@@ -130,7 +131,7 @@ func (l *Loop) offer(now time.Duration) time.Duration {
 	}
 	yield()
 	away := Now() - now
-	if away >= longYield {
+	if away >= longYield && l.EnoughCores.Load() {
 		if l.pause *= 4; now-l.pauseEnd > soonAgain {
 			l.pause = 0
 		}

@@ -2,11 +2,16 @@ package mesh
 
 import (
 	"context"
+	"fmt"
+	"hash/crc32"
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/kv/internal/process"
 )
@@ -17,6 +22,9 @@ type Card struct {
 	Addrs    []string `json:"addrs"`
 	Loopback string   `json:"loopback,omitempty"` // for ranks of the same host, if it listens there
 	Host     string   `json:"host,omitempty"`
+
+	// Cores is the same for the ranks of a host that may run on the same ones.
+	Cores uint32 `json:"cores,omitempty"`
 
 	// Shares is true if it may use shared memory.
 	Shares bool `json:"shares,omitempty"`
@@ -35,6 +43,23 @@ func host() string {
 	return strings.TrimSpace(string(boot)) + namespace
 }
 
+func cores() uint32 {
+	var set unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &set) // If that fails, the ranks count as sharing them.
+	return crc32.ChecksumIEEE(fmt.Append(nil, set))
+}
+
+// crowded reports whether more ranks share this one's cores than there are of those.
+func (m *Mesh) crowded() bool {
+	own, free := &m.Cards[m.Self], runtime.GOMAXPROCS(0)
+	for i := range m.Cards {
+		if m.Cards[i].Host == own.Host && m.Cards[i].Cores == own.Cores {
+			free--
+		}
+	}
+	return free < 0
+}
+
 func (c *Card) addrsFrom(host string) []string {
 	if c.Host == host && c.Loopback != "" {
 		return []string{c.Loopback}
@@ -47,7 +72,7 @@ type Addresses struct{ Listen, Advertise, Interface string }
 
 // listen makes this rank's card. route, if valid, is its address on the way to rank 0.
 func (m *Mesh) listen(ctx context.Context, a Addresses, route netip.Addr, shares bool) (Card, error) {
-	card := Card{Identity: m.Node.Identity(), Host: host(), Shares: shares}
+	card := Card{Identity: m.Node.Identity(), Host: host(), Cores: cores(), Shares: shares}
 	hosts, err := process.InterfaceAddrs(a.Interface)
 	if err != nil {
 		return card, err

@@ -146,6 +146,9 @@ func (m *Mesh) addCard(rank int, card Card) {
 			peer.Push()
 		}
 	}
+	if !m.crowded() {
+		m.Node.HasEnoughCores()
+	}
 	close(c.started)
 }
 

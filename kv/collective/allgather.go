@@ -54,7 +54,10 @@ func (c *call) allGather(outs [][]byte, in []byte) (err error) {
 	return c.copy(outs[g.rank], in)
 }
 
-// broadcast has the root lend to all ranks if they are few and map its pool. Otherwise the parts go up the tree
+// lendWhole is the size up to which the sockets of one host spend more on further messages than the root does on copies.
+const lendWhole = 4 << 20
+
+// broadcast has the root lend to all ranks if they are few and on its host. Otherwise the parts go up the tree
 // from the root and down to all others, so that no rank and no host sends much more than the tensor.
 func (c *call) broadcast() error {
 	g, l, whole, root := c.group, c.group.layout, c.out[0], c.peer
@@ -66,7 +69,7 @@ func (c *call) broadcast() error {
 			return err
 		}
 		return c.place(whole, root)
-	case l.direct && l.mapped() || g.Size() == 2:
+	case l.direct && (l.mapped() || l.tree.Hosts() == 1 && len(whole) <= lendWhole) || g.Size() == 2:
 		if g.rank != root {
 			c.fetch(root, whole)
 		}

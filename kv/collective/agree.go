@@ -38,7 +38,7 @@ const (
 
 const entryHead = 4
 
-func (a *agreement) reset() {
+func (a *agreement) forgetVotes() {
 	a.state, a.awaited, a.tensors = notVoted, nil, container.Emptied(a.tensors)
 	a.decided.Store(false)
 }

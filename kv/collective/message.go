@@ -19,7 +19,7 @@ const (
 	vote    subject = iota + 1 // the sender has made this call; the payload is small tensors
 	refusal                    // the same, for a call that is invalid there; a cause
 	veto                       // some ranks' calls differ; a cause
-	loan                       // the grants are a source, and perhaps a destination
+	loan                       // the grants are a source, and perhaps a destination; a payload says that they are not copies
 	abort                      // the group is broken from this number on; a cause
 	leave                      // the same, and the sender has closed the group
 

@@ -261,7 +261,7 @@ func (c *call) onHost(mem []byte) ([]byte, error) {
 	return host, c.copy(host, mem)
 }
 
-func (o *operands) release() {
+func (o *operands) releaseMemory() {
 	for _, fence := range o.fences {
 		fence.Release()
 	}

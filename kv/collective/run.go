@@ -43,7 +43,7 @@ type call struct {
 	queued         bool                     // it waits for its turn
 	held           container.Queue[message] // that it has taken, until it ends
 	match          *message                 // the offer for a receive, or the receipt for a send
-	lost           error                    // a member has been lost, and the call has waited long enough since
+	lost           error                    // a member has been lost, and the call has waited long enough since; or its match was withdrawn
 }
 
 // Do makes a call, and returns when it has finished, or ctx has ended and it has been cancelled. Either way the caller's
@@ -115,7 +115,7 @@ func (g *Group) begin(ctx context.Context, given *Call) (*call, error) {
 	}
 	c := n.spare.Get()
 	if c.node == nil {
-		c.node, c.nudge = n, make(chan struct{}, 1)
+		c.node, c.nudge, c.start, c.caughtUp = n, make(chan struct{}, 1), c.startSums, c.oneLess
 	}
 	c.group, c.ctx = g, ctx
 	c.refusal = c.prepare(given)
@@ -267,7 +267,7 @@ func (c *call) finish(err error) error {
 	if err != nil {
 		err = c.fail(err)
 	}
-	c.operands.release()
+	c.releaseMemory()
 	n.mu.Lock()
 	for m := range c.held.All() {
 		n.recycle(m)
@@ -283,8 +283,8 @@ func (c *call) finish(err error) error {
 	}
 	c.inNode.Remove()
 	c.ticks.Store(0)
-	c.ctx, c.source, c.match, c.lost, c.queued, c.watch = nil, nil, nil, nil, false, watch{}
-	c.agreement.reset()
+	c.ctx, c.source, c.match, c.lost, c.queued, c.exposed, c.watch = nil, nil, nil, nil, false, false, watch{}
+	c.forgetVotes()
 	n.spare.Put(c)
 	if n.closed {
 		n.drained.Broadcast()
@@ -312,7 +312,7 @@ func (c *call) fail(err error) error {
 	if !errors.Is(err, kv.ErrMismatch) {
 		err = fmt.Errorf("%s: %w", what, err)
 	}
-	if quarantined := c.stopStage(); quarantined {
+	if quarantined := c.stopStage(); quarantined && c.state != rejected {
 		err = errors.Join(err, core.ErrQuarantined)
 	}
 	return err

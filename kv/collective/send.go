@@ -105,6 +105,11 @@ func (g *Group) deliver(m *message) {
 				n.recycle(old)
 			}
 		}
+		for c := range n.calls.All() {
+			if c.match != nil && c.kind == Receive && c.match.from == m.from && c.match.number == m.number {
+				c.lost = core.Errorf(kv.ErrAbandoned, "rank %d has given up its send", m.from)
+			}
+		}
 	case !g.closed:
 		for c := range g.receives.All() {
 			if c.takes(m) {
@@ -198,6 +203,14 @@ func (c *call) take(m *message) error {
 		return err
 	}
 	err := c.await(func() (bool, error) { return c.pending.Load() == 0, j.err })
+	if err == nil {
+		err = c.catchUp()
+	}
+	if err == nil {
+		c.node.mu.Lock()
+		err = c.lost
+		c.node.mu.Unlock()
+	}
 	if err == nil {
 		c.emptyStage()
 	}

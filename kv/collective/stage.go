@@ -24,8 +24,9 @@ type stage struct {
 	used  int
 	rows  [3]row
 
-	pending atomic.Int32 // the jobs under way
-	start   func()       // c.startSums, made once
+	pending         atomic.Int32 // the jobs under way, and the functions that the driver has yet to finish
+	start, caughtUp func()       // c.startSums and c.oneLess, made once
+	exposed         bool         // it has read a peer's own tensor where that lies
 }
 
 // A part is memory that is lent to one rank. If out is set, that rank writes a result there.
@@ -130,10 +131,28 @@ func (c *call) move(mapped bool) error {
 			err = c.collect(&c.rows[(r-1)%len(c.rows)])
 		}
 	}
+	if err == nil && c.exposed {
+		err = c.catchUp()
+	}
 	if err == nil {
 		c.emptyStage()
 	}
 	return err
+}
+
+// catchUp reads the links once more. A rank that gives up says so before its caller can write into the tensor
+// again, so if that has spoilt what this rank has read, this rank now learns that the call has failed.
+func (c *call) catchUp() error {
+	c.pending.Add(1)
+	c.node.mesh.Node.Run(c.caughtUp)
+	return c.await(func() (bool, error) { return c.pending.Load() == 0, nil })
+}
+
+func (c *call) oneLess() {
+	c.node.mu.Lock()
+	defer c.node.mu.Unlock()
+	c.pending.Add(-1)
+	c.signal.Fire()
 }
 
 func (c *call) emptyStage() {
@@ -153,6 +172,9 @@ func (c *call) stages(mem []byte) bool {
 func (c *call) repeats(i int) bool {
 	return i > 0 && c.parts[i].out == nil && tensor.Same(c.parts[i].in, c.parts[i-1].in) && len(c.parts[i].in) == len(c.parts[i-1].in)
 }
+
+// ownMemory is the payload of a loan that is no copy.
+var ownMemory = []byte{1}
 
 func (c *call) lendRow(number, chunk int, mapped bool) error {
 	r, room := &c.rows[number%len(c.rows)], 0
@@ -185,7 +207,11 @@ func (c *call) lendRow(number, chunk int, mapped bool) error {
 		l.src.Memory, l.src.Ended = in, &c.signal
 		l.dst.Memory, l.dst.Ended, l.dst.Writable = out, &c.signal, true
 		l.grants, last = [2]*fabric.Grant{&l.src, &l.dst}, l
-		if err := c.post(p.to, loan, nil, l.grants[:1+min(len(out), 1)]); err != nil {
+		var note []byte
+		if !l.staged {
+			note = ownMemory
+		}
+		if err := c.post(p.to, loan, note, l.grants[:1+min(len(out), 1)]); err != nil {
 			return err
 		}
 	}
@@ -251,9 +277,7 @@ func (c *call) workRow(number, chunk int) error {
 		}
 	}
 	if sums {
-		if c.start == nil {
-			c.start = c.startSums
-		}
+		c.pending.Add(1)
 		c.node.mesh.Node.Run(c.start)
 	}
 	return c.awaitJobs()
@@ -281,6 +305,7 @@ func (c *call) takeLoans(j *job) error {
 		if dst := m.windows[1].Len(); m.number != c.number || m.windows[0].Len() != len(j.result) || dst != 0 && dst != len(j.result) {
 			return errMalformed
 		}
+		c.exposed = c.exposed || len(m.payload) > 0 && c.node.mesh.Peer(member).Maps()
 	}
 	return nil
 }
@@ -296,11 +321,12 @@ func (j *job) Finish(err error) {
 	for i := 0; i < len(j.loans) && err == nil; i++ {
 		j.loans[i].release()
 	}
-	c.node.mu.Lock()
-	defer c.node.mu.Unlock()
-	j.err = err
-	c.pending.Add(-1)
-	c.signal.Fire()
+	if err != nil {
+		c.node.mu.Lock()
+		j.err = err
+		c.node.mu.Unlock()
+	}
+	c.oneLess()
 }
 
 func (c *call) awaitJobs() error {

@@ -48,6 +48,7 @@ func (c *call) startSums() {
 		j.task.Lane, j.task.Work = &j.lane, j
 		p.Start(&j.task)
 	}
+	c.oneLess()
 }
 
 // Begin implements [pipeline.Work].

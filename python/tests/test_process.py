@@ -1,11 +1,25 @@
 """Signals, forks, exits, and machines without a usable driver."""
 
+import os
 import signal
 
 import pytest
 
 import pinion
 from support import BIN, finish, ramp, run, script, started
+
+
+def test_only_the_monitor_thread_of_go_has_timer_slack():
+    """Reading another thread's slack takes a capability. The monitor is the second thread that the library starts."""
+    source = """
+        import os, pinion
+        before = set(os.listdir("/proc/self/task"))
+        with pinion.Scheduler():
+            threads = [os.getpid(), *sorted(map(int, set(os.listdir("/proc/self/task")) - before))]
+            print([i for i, thread in enumerate(threads) if int(open(f"/proc/{thread}/timerslack_ns").read()) > 1_000_000])
+    """
+    assert run(["unshare", "--map-root-user", *script(source)]) == "[2]\n"
+    assert run(["unshare", "--map-root-user", "taskset", "-c", str(min(os.sched_getaffinity(0))), *script(source)]) == "[]\n"
 
 
 def test_ctrl_c_ends_every_wait():

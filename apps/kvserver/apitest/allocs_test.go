@@ -5,9 +5,13 @@ package apitest
 import (
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/collectivetest"
 	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/collective"
 )
 
 // checkSteadyState counts for the workers and the server together.
@@ -57,6 +61,30 @@ func TestExchangeAllocs(t *testing.T) {
 			}
 			require.Zero(t, testing.AllocsPerRun(100, step), "%d values over %s", length, provider)
 			j.requireRamp(e.Receive, 3)
+		}
+	}
+}
+
+func TestCollectiveAllocs(t *testing.T) {
+	for _, provider := range []string{"shm", "tcp"} {
+		groups := collectivetest.Start(t, groupConfig(provider, 2))
+		for _, length := range []int{2, 200_000} {
+			const runs = 200
+			sum := func(rank int) func() {
+				x := []kv.Tensor{kv.Wrap("", make([]float32, length))}
+				return func() {
+					assert.NoError(t, groups[rank].Do(t.Context(), collective.Call{Kind: collective.AllReduce, In: x, Out: x}))
+				}
+			}
+			var other errgroup.Group
+			other.Go(func() error {
+				for step, i := sum(1), 0; i <= runs; i++ {
+					step()
+				}
+				return nil
+			})
+			assert.Zero(t, testing.AllocsPerRun(runs, sum(0)), "%s, %d elements", provider, length)
+			require.NoError(t, other.Wait())
 		}
 	}
 }

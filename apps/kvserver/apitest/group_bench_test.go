@@ -12,10 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/apps/kvserver/internal/collectivetest"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/collective"
-	"github.com/pinion-ps/pinion/providers/all"
 )
 
 // BenchmarkLargeGroups gives what a rank costs in groups of two sizes, all in this process. A tensor has 8 B or 1 MiB,
@@ -35,7 +34,8 @@ func BenchmarkLargeGroups(b *testing.B) {
 }
 
 func benchmarkGroup(b *testing.B, provider string, ranks, size int) {
-	tensors, groups := make([]kv.Tensor, ranks), make([]*collective.Group, ranks)
+	var groups []*collective.Group
+	tensors := make([]kv.Tensor, ranks)
 	for rank := range tensors {
 		tensors[rank] = kv.Wrap("", slices.Repeat([]float32{float32(1 + rank%2*2)}, size/4))
 	}
@@ -51,22 +51,9 @@ func benchmarkGroup(b *testing.B, provider string, ranks, size int) {
 	mean := func(rank int) error {
 		return groups[rank].AllReduce(b.Context(), collective.Mean, tensors[rank], tensors[rank])
 	}
-	cfg := kv.Config{Workers: ranks, Listen: "127.0.0.1:0", Providers: slices.DeleteFunc(all.Providers(), func(p core.Provider) bool { return p.Name() != provider })}
-	memory, open := residentMemory(b), sockets(b)
-
-	first, invitation, err := collective.Invite(b.Context(), cfg)
-	require.NoError(b, err)
-	groups[0] = first
-	joining := together(func(rank int) (err error) {
-		if rank == 0 {
-			return first.AwaitStart(b.Context())
-		}
-		own := cfg
-		own.Rank = &rank
-		groups[rank], err = collective.Accept(b.Context(), own, invitation)
-		return err
-	})
-	defer together(func(rank int) error { return groups[rank].Close() })
+	memory, open, began := residentMemory(b), sockets(b), time.Now()
+	groups = collectivetest.Start(b, groupConfig(provider, ranks))
+	joining := time.Since(began)
 	connecting := together(mean)
 	for b.Loop() {
 		together(mean)

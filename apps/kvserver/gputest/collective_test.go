@@ -18,28 +18,10 @@ import (
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
-// startGroup has all ranks in this process.
 func startGroup(t *testing.T, provider string, ranks int) []*collective.Group {
 	cfg := config(provider)
-	cfg.Workers, cfg.Listen = ranks, "127.0.0.1:0"
-	first, invitation, err := collective.Invite(t.Context(), cfg)
-	require.NoError(t, err)
-	groups := make([]*collective.Group, ranks)
-	groups[0] = first
-	var joining errgroup.Group
-	for rank := 1; rank < ranks; rank++ {
-		joining.Go(func() (err error) {
-			own := cfg
-			own.Rank = &rank
-			groups[rank], err = collective.Accept(t.Context(), own, invitation)
-			return err
-		})
-	}
-	require.NoError(t, errors.Join(first.AwaitStart(t.Context()), joining.Wait()))
-	for _, g := range groups {
-		t.Cleanup(func() { require.NoError(t, g.Close()) })
-	}
-	return groups
+	cfg.Workers = ranks
+	return collectivetest.Start(t, cfg)
 }
 
 func TestGPUCollectivesBesideHostTensors(t *testing.T) {

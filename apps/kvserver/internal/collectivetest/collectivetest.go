@@ -1,12 +1,40 @@
-// Package collectivetest gives tests the calls of package collective with their right results, for any memory and provider.
+// Package collectivetest gives tests groups of package collective, and calls with their right results, for any memory and provider.
 package collectivetest
 
 import (
+	"errors"
 	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/collective"
 )
+
+// Start returns the groups of all of cfg.Workers ranks, in this process.
+func Start(t testing.TB, cfg kv.Config) []*collective.Group {
+	cfg.Listen = "127.0.0.1:0"
+	first, invitation, err := collective.Invite(t.Context(), cfg)
+	require.NoError(t, err)
+	groups := make([]*collective.Group, cfg.Workers)
+	groups[0] = first
+	var joining errgroup.Group
+	for rank := 1; rank < cfg.Workers; rank++ {
+		joining.Go(func() (err error) {
+			own := cfg
+			own.Rank = &rank
+			groups[rank], err = collective.Accept(t.Context(), own, invitation)
+			return err
+		})
+	}
+	require.NoError(t, errors.Join(first.AwaitStart(t.Context()), joining.Wait()))
+	for _, g := range groups {
+		t.Cleanup(func() { require.NoError(t, g.Close()) })
+	}
+	return groups
+}
 
 // A Case is one rank's side of a call on int32 values.
 type Case struct {

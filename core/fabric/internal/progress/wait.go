@@ -132,13 +132,17 @@ func (l *Loop) offer(now time.Duration) time.Duration {
 	yield()
 	away := Now() - now
 	if away >= longYield && l.EnoughCores.Load() {
-		if l.pause *= 4; now-l.pauseEnd > soonAgain {
-			l.pause = 0
-		}
-		l.pause = min(max(l.pause, away), maxPause)
-		l.pauseEnd = now + away + l.pause
+		l.pauseOffers(now, away)
 	}
 	return away
+}
+
+func (l *Loop) pauseOffers(now, away time.Duration) {
+	if l.pause *= 4; now-l.pauseEnd > soonAgain {
+		l.pause = 0
+	}
+	l.pause = min(max(l.pause, away), maxPause)
+	l.pauseEnd = now + away + l.pause
 }
 
 // Prompt is for a caller that has queued work and will wait for it. If the last such caller

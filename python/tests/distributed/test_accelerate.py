@@ -4,6 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
+
 from ranks import on_ranks, same_as_gloo
 
 

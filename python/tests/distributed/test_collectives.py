@@ -9,9 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import init, initialized, on_ranks, rank, same_as_gloo, size
 from torch.distributed import ReduceOp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
+
+from ranks import init, initialized, on_ranks, rank, same_as_gloo, size
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -122,6 +125,19 @@ def test_odd_tensors_give_what_plain_ones_do():
     torch.testing.assert_close(unwaited, functional.all_reduce(values((4, 3), salt=1), "sum", dist.group.WORLD).wait())
 
 
+@on_ranks(2)
+def test_sharded_and_meta_tensors_and_options():
+    def everything():
+        sharded = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:1/cpu"]), 4, 2)  # Rank 0 has no shard.
+        whole = torch.zeros(4, 2)
+        sharded.gather(0, None if rank() else whole)
+        assert sharded.to(torch.float64).device == whole.device
+        dist.all_reduce(torch.ones(3, device="meta"))
+        return whole, dist.group.WORLD._get_backend(whole.device).options._timeout.total_seconds()
+
+    same_as_gloo(everything, **EXACT)
+
+
 @on_ranks(3)
 def test_unequal_parts_and_objects():
     def everything():
@@ -159,7 +175,7 @@ def test_coalesced_and_sparse():
                     function(*tensors)
             manager.wait()
         ids = values((2, 9 * rank()), torch.int64)  # They repeat, and rank 0 has none.
-        sparse = [torch.sparse_coo_tensor(ids[:k], values((9 * rank(), 2)), (5, 6)[:k] + (2,), check_invariants=True) for k in (1, 2)]
+        sparse = [torch.sparse_coo_tensor(ids[:k], values((9 * rank(), 2)), (*(5, 6)[:k], 2), check_invariants=True) for k in (1, 2)]
         between = values((3,))
         for work in [dist.all_reduce(tensor, async_op=later) for tensor in (sparse[0], between, sparse[1])][::-1]:
             assert not later or work.wait()

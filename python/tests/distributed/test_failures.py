@@ -3,15 +3,17 @@ import pickle
 import signal
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import init, on_ranks, rank
+from torch.distributed import monitored_barrier
 from torch.nn.parallel import DistributedDataParallel
 
 import pinion
+from ranks import init, on_ranks, rank
 
 SHORT = timedelta(seconds=0.3)
 
@@ -77,14 +79,15 @@ def test_timeouts_name_the_rank_that_is_missing():
         (SHORT, lambda group: dist.recv(torch.ones(1), 1, group)),
         (None, lambda group: dist.irecv(torch.ones(1), 1, group).wait(SHORT)),
         (None, lambda group: group.allreduce(torch.ones(1), timeout=SHORT).wait()),
-        (None, lambda group: group.monitored_barrier(SHORT)),
+        (None, lambda group: monitored_barrier(group, SHORT)),
     ]
     for timeout, call in calls:
         group = dist.new_group(timeout=timeout)
         if rank() == 0:
             with pytest.raises(RuntimeError, match="rank 1"):
                 call(group)
-    dist.barrier()  # The default group is not affected.
+    dist.monitored_barrier()  # The default group is not affected.
+    assert dist.get_backend() == dist.distributed_c10d.get_backend() == "pinion"
     with pytest.raises((pinion.TimeoutError, pinion.AbandonedError)):
         dist.barrier(group)
 
@@ -130,6 +133,14 @@ def test_destroying_lets_started_calls_finish():
         unanswered.wait()
     with pytest.raises(pinion.ClosedError):
         group.barrier()
+
+
+@on_ranks(1)
+def test_a_group_cannot_be_shared_with_another_backend():
+    with warnings.catch_warnings(action="error"):
+        init("cpu:pinion")
+    with pytest.warns(RuntimeWarning, match="every device of the group 'cpu:pinion,cuda:nccl'"):
+        dist.new_group(backend="cpu:pinion,cuda:nccl")
 
 
 @on_ranks(2)

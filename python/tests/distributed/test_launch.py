@@ -7,8 +7,8 @@ import sys
 import textwrap
 
 import torch.distributed as dist
-from ranks import MINUTE, on_ranks, rank
 
+from ranks import MINUTE, on_ranks, rank
 from support import EXAMPLES, finish, reserved_port, run, script, started
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]

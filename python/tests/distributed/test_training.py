@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks, rank, same_as_gloo
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
@@ -17,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import ddp_options
+from ranks import on_ranks, rank, same_as_gloo
 
 
 def network():
@@ -59,10 +59,27 @@ def test_ddp_with_hooks_and_a_sharded_optimizer(provider):
     same_as_gloo(everything, rtol=0, atol=0)
 
 
+@on_ranks(2)
+def test_compiled_code():
+    def calls(tensor):
+        dist.broadcast(tensor, 1)
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.barrier()
+        return tensor + 1
+
+    def everything():
+        torch.compiler.reset()
+        model = torch.compile(DistributedDataParallel(network()), backend="aot_eager")
+        return train(model, rank()), torch.compile(calls, backend="eager")(torch.randn(3))
+
+    same_as_gloo(everything, rtol=0, atol=0)
+
+
 def sharded(mesh, **options):
     model = network()
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh, **options)
+    model.set_allocate_memory_from_process_group_for_comm(True)
     return model
 
 

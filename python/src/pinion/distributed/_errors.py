@@ -19,4 +19,5 @@ def backend_error(error: Error) -> Error:
     """Give the same error as one that is also a DistBackendError, and so a RuntimeError."""
     if isinstance(error, dist.DistBackendError):
         return error
-    return _backend_class(type(error))(error.cause, error.remedy, error.partial, error.quarantined)
+    kind: type = type(error)
+    return _backend_class(kind)(error.cause, error.remedy, error.partial, error.quarantined)

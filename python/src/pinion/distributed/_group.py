@@ -5,6 +5,7 @@ Sizes and types are not checked here. The library compares them across the ranks
 
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Self, TypeAlias
@@ -18,9 +19,25 @@ from .. import _native
 from .._errors import Error, InvalidError, MismatchError
 from .._node import _PATIENCE, Stats
 from .._sparse import reduce_sparse
+from ._compile import uncompiled
 from ._errors import backend_error
 from ._forms import with_short_forms
-from ._ranks import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BARRIER, BROADCAST, GATHER, RECEIVE, REDUCE, REDUCE_SCATTER, SCATTER, SEND, Ranks, join
+from ._gloo import adapt, name_for, warn_if_mixed
+from ._ranks import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    RECEIVE,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+    Ranks,
+    join,
+)
 from ._threads import Lane, drain
 from ._work import Finished, Result, Started
 
@@ -42,21 +59,26 @@ def _flat(lists: Sequence[_Tensors]) -> list[Tensor]:
     return [tensor for tensors in lists for tensor in tensors]
 
 
+def _parts(whole: Tensor, count: int) -> list[Tensor]:
+    return list(whole.chunk(count)) if whole.dim() else [whole]
+
+
 def _pairs(inputs: _Tensors, outputs: _Tensors) -> list[_Sides]:
     if len(inputs) != len(outputs):
         raise backend_error(InvalidError(f"a coalesced call has {len(inputs)} inputs and {len(outputs)} outputs", "give one for each"))
     return [((source,), (destination,)) for source, destination in zip(inputs, outputs, strict=True)]
 
 
+@uncompiled
 class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group("pinion")` and `new_group` make. Use it through the functions of torch.distributed."""
 
-    supports_splitting = supports_coalescing = False
+    supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
 
-    def __init__(self, ranks: Ranks, store: dist.Store, name: str, timeout: timedelta) -> None:
+    def __init__(self, ranks: Ranks, store: c10d.Store, name: str, timeout: timedelta) -> None:
         super().__init__(ranks._rank, ranks._workers)  # type: ignore[call-arg, arg-type]
         self._ranks, self._name, self._timeout, self._lane = ranks, name, timeout.total_seconds(), Lane()
-        self._store: dist.Store | None = store
+        self._store: c10d.Store | None = store
         self._sparse_ranks: Ranks | None = None
         self._batch: list[Started] | None = None  # what has been started since _start_coalescing
         # DDP's join() gives C++ the work of a count and drops it, and waiting there for a dropped work would never end.
@@ -93,7 +115,9 @@ class ProcessGroup(dist.ProcessGroup):
             for inputs, outputs in calls:
                 _native.collective(ranks._node, kind, op, root, 0, inputs, outputs, None, timeout, False)
         except Error as error:
-            raise backend_error(error) from None
+            # A call on meta tensors does nothing.
+            if not any(tensor.is_meta for inputs, outputs in calls for tensor in (*(inputs or ()), *outputs)):
+                raise backend_error(error) from None
         if finish:
             finish()
         finished = Finished()
@@ -172,7 +196,7 @@ class ProcessGroup(dist.ProcessGroup):
 
         def finish() -> None:
             with torch.inference_mode():
-                for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+                for tensor, part in zip(tensors, flat.split_with_sizes([tensor.numel() for tensor in tensors]), strict=True):
                     tensor.data.copy_(part.view_as(tensor))
 
         return self._call(ALL_REDUCE, ((None, (flat,)),), tensors, opts, _op(opts), finish=finish)
@@ -193,7 +217,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @with_short_forms(c10d.AllgatherOptions, (0, 0))
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> dist.Work:
-        return self._call(ALL_GATHER, (((tensor,), (output,)),), lambda: list(torch.atleast_1d(output).chunk(self.size())), opts)
+        return self._call(ALL_GATHER, (((tensor,), (output,)),), lambda: _parts(output, self.size()), opts)
 
     @with_short_forms(c10d.AllgatherOptions, (2, 1))
     def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> dist.Work:
@@ -245,8 +269,8 @@ class ProcessGroup(dist.ProcessGroup):
                     self._call(ALL_TO_ALL, (((), ()),), [], opts)
                 cause = f"a tensor of the shape {list(whole.shape)} cannot be split into {list(rows)} rows for {self.size()} ranks"
                 raise backend_error(InvalidError(cause, "give a size for each rank, and let them add up to the first dimension"))
-        inputs = tensor.detach().split(input_rows) if input_rows else (tensor,)
-        outputs = output.detach().split(output_rows) if output_rows else (output,)
+        inputs = tensor.detach().split_with_sizes(input_rows) if input_rows else (tensor,)
+        outputs = output.detach().split_with_sizes(output_rows) if output_rows else (output,)
         return self._call(ALL_TO_ALL, ((inputs, outputs),), [output], opts)
 
     @with_short_forms(c10d.BarrierOptions, ())
@@ -302,6 +326,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     get_backend = _get_backend
 
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    @property
+    def options(self) -> Any:
+        return c10d.Backend.Options("pinion", timedelta(seconds=self._timeout))
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
@@ -312,7 +343,8 @@ class ProcessGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "pinion"
 
-    _get_backend_name = getBackendName
+    def _get_backend_name(self) -> str:
+        return name_for(sys._getframe(1).f_globals.get("__name__", ""))
 
     def getGroupName(self) -> str:
         return self._name
@@ -323,6 +355,8 @@ class ProcessGroup(dist.ProcessGroup):
 
 def create(options: Any) -> ProcessGroup:
     """Make the group that PyTorch asks for. Under a default group of Pinion's, it shares that one's connections and pinned memory."""
+    adapt()
+    warn_if_mixed()
     world, members = dist.group.WORLD, options.global_ranks_in_group
     try:
         if members and isinstance(world, ProcessGroup):

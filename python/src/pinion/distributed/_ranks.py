@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .. import _native
 from .._errors import TimeoutError
@@ -44,7 +44,7 @@ def _pauses() -> Iterator[float]:
         pause = min(1.5 * pause, 0.1)
 
 
-def _offer(store: dist.Store, invitation: str, started: threading.Event) -> None:
+def _offer(store: Store, invitation: str, started: threading.Event) -> None:
     answered = 0
     for pause in _pauses():
         if (tickets := store.add(_TICKETS, 0)) != answered:
@@ -54,7 +54,7 @@ def _offer(store: dist.Store, invitation: str, started: threading.Event) -> None
             return
 
 
-def _await_invitation(store: dist.Store, timeout: float) -> str:
+def _await_invitation(store: Store, timeout: float) -> str:
     ticket, deadline, pauses = store.add(_TICKETS, 1), time.monotonic() + timeout, _pauses()
     while time.monotonic() < deadline:
         if store.check([_INVITATION]):
@@ -65,7 +65,7 @@ def _await_invitation(store: dist.Store, timeout: float) -> str:
     raise TimeoutError(f"rank 0 has not come to the group in {timeout:g} s", "start it with the same store, or raise the group's timeout")
 
 
-def _invite(ranks: Ranks, store: dist.Store, timeout: float) -> None:
+def _invite(ranks: Ranks, store: Store, timeout: float) -> None:
     started = threading.Event()
     offering = threading.Thread(target=_offer, args=(store, ranks._address, started), name="pinion invitation")
     offering.start()
@@ -77,7 +77,7 @@ def _invite(ranks: Ranks, store: dist.Store, timeout: float) -> None:
     store.set(_INVITATION, "0")  # It held the token.
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: float) -> Ranks:
+def join(store: Store, rank: int, size: int, timeout: float) -> Ranks:
     """Wait until all ranks have called this with the same store."""
     on_one_host = size == 1 or os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     defaults: dict[str, Setting] = {"join_timeout": timeout, "listen": "127.0.0.1:0" if on_one_host else None}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .. import _native
 from .._errors import Error, InvalidError, TimeoutError
+from ._compile import uncompiled
 from ._errors import backend_error
 from ._threads import Lane
 
@@ -22,6 +23,7 @@ def _unwrap(future: torch.futures.Future[Any]) -> Any:
     return future.value()
 
 
+@uncompiled
 class Finished(dist.Work):
     """A call that has succeeded."""
 
@@ -48,6 +50,7 @@ class Finished(dist.Work):
         return future
 
 
+@uncompiled
 class Started(Finished):
     """Calls that are under way. The first thread to wait ends them. Once they are watched, that is a thread of the lane.
 

@@ -228,6 +228,14 @@ def test_futures_and_the_short_forms():
     same_as_gloo(everything, **EXACT)
 
 
+@on_ranks(1)
+def test_the_profiler_shows_collectives():
+    init()
+    with torch.autograd.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(1))
+    assert "pinion:allreduce" in [event.name for event in profile.function_events]
+
+
 @on_ranks(2)
 def test_a_future_completes_with_nobody_waiting():
     init()

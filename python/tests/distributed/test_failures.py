@@ -1,9 +1,11 @@
+import gc
 import os
 import pickle
 import signal
 import threading
 import time
 import warnings
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -53,6 +55,22 @@ def test_calls_that_differ_fail_everywhere_and_change_nothing(provider):
         dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0))
     dist.all_reduce(tensor)
     assert tensor.tolist() == [3] * 6
+
+
+@on_ranks(2)
+def test_a_failed_future_lets_go_of_its_tensor():
+    init()
+    tensor = torch.ones(2 + rank())
+    work, held = dist.all_reduce(tensor, async_op=True), weakref.ref(tensor)
+    for waited in (work.get_future(), work):
+        with pytest.raises(RuntimeError, match="float32"):
+            waited.wait()
+    del tensor, work, waited
+    deadline = time.monotonic() + 10
+    while held() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+        gc.collect()
 
 
 @on_ranks(3, killed=1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
+from torch.autograd import profiler
 
 _Method: TypeAlias = Callable[..., dist.Work]
 
@@ -18,13 +19,23 @@ def _depth(given: Any) -> int:
 
 
 def with_short_forms(options: Any, depths: tuple[int, ...], *names: str) -> Callable[[_Method], _Method]:
-    """The method takes tensors in lists of these depths, and then options. The named values may stand for the options."""
+    """The method takes tensors in lists of these depths, and then options. The named values may stand for the options.
+
+    PyTorch's profiler shows the call, as it does those of its own class.
+    """
 
     def decorate(method: _Method) -> _Method:
+        label = f"pinion:{method.__name__}"
+
+        def profiled(*args: Any) -> dist.Work:
+            with profiler.record_function(label):
+                return method(*args)
+
         @functools.wraps(method)
         def call(self: object, *args: Any, **keywords: Any) -> dist.Work:
+            run = profiled if profiler._is_profiler_enabled else method
             if args and type(args[-1]) is options:
-                return method(self, *args)
+                return run(self, *args)
             tensors = list(args[: len(depths)])
             for i, depth in enumerate(depths[: len(tensors)]):
                 for _ in range(depth - _depth(tensors[i])):
@@ -35,7 +46,7 @@ def with_short_forms(options: Any, depths: tuple[int, ...], *names: str) -> Call
                     raise TypeError(f"{method.__name__} takes no keyword {name!r}: give its tensors by position")
                 if value is not None:
                     setattr(opts, _FIELDS[name], value)
-            return method(self, *tensors, opts)
+            return run(self, *tensors, opts)
 
         return call
 

@@ -1,5 +1,6 @@
 """What a process group gives for a call."""
 
+import copy
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -20,7 +21,11 @@ Result: TypeAlias = list[Any] | Callable[[], list[Any]]
 
 
 def _unwrap(future: torch.futures.Future[Any]) -> Any:
-    return future.value()
+    """No future may hold an exception that is raised: its traceback would close a cycle that the collector cannot see."""
+    value = future.value()
+    if isinstance(value, Exception):
+        raise copy.copy(value)
+    return value
 
 
 @uncompiled
@@ -105,10 +110,7 @@ class Started(Finished):
     def _announce(self) -> None:
         assert self._watched
         self._announcer = threading.get_ident()
-        if self._error:
-            self._promise.set_exception(self._error)
-        else:
-            self._promise.set_result(self.result())
+        self._promise.set_result(copy.copy(self._error) if self._error else self.result())
         self._watched.set()
 
     def watch(self) -> threading.Event:

@@ -2,6 +2,7 @@ package collective
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -43,13 +44,17 @@ func (n *node) tick() {
 	defer n.mu.Unlock()
 	grace := int64(min(maxGrace, n.mesh.PeerTimeout/8) / tickTime)
 	for c := range n.calls.All() {
+		_, polls := c.ctx.(poller)
+		if c.queued && !polls { // Its wait counts from its turn.
+			continue
+		}
 		ticks := c.ticks.Add(1)
 		if lost := n.mesh.Lost(c.group.members); lost != nil && c.needsAll() {
 			if c.watch.grace++; c.watch.grace > grace {
 				c.lost = lost
 			}
 		}
-		if _, polls := c.ctx.(poller); polls || ticks%lookEvery == 0 || c.lost != nil {
+		if polls || ticks%lookEvery == 0 || c.lost != nil {
 			c.wake()
 		}
 	}
@@ -123,7 +128,11 @@ func (c *call) missing() string {
 // gaveUp adds to the end of a wait who was missing.
 func (c *call) gaveUp(why error) error {
 	if missing := c.missing(); missing != "" {
-		return core.Errorf(why, "%v while it waited for %s", why, missing).Fix("see why they have not made this call; if they are only slow, allow more time")
+		what := why.Error()
+		if errors.Is(why, context.DeadlineExceeded) {
+			what = "its time ran out"
+		}
+		return core.Errorf(why, "%s while it waited for %s", what, missing).Fix("see why they have not made this call; if they are only slow, allow more time")
 	}
 	return why
 }

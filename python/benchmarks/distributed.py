@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 FORK = multiprocessing.get_context("forkserver")
@@ -67,7 +68,7 @@ def training(sharded: bool, group: dist.ProcessGroup) -> Step:
     optimizer, words = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), torch.randint(WORDS, BATCH)
 
     def step() -> None:
-        nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten()).backward()
+        torch.autograd.backward(nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten()))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -114,7 +115,7 @@ def run(ranks: int, cases: dict[str, Case], options: argparse.Namespace, note: s
     cases = {name: case for name, case in cases.items() if options.only in name}
     with tempfile.TemporaryDirectory() as folder:
         arguments = (ranks, Path(folder, "store").as_uri(), cases, options)
-        torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="forkserver")
+        start_processes(run_rank, arguments, ranks, start_method="forkserver")  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager

@@ -85,8 +85,9 @@ func (m *machine) mpiEntry(w Work, program, way, algorithm, place string) entry 
 
 // Gloo has only TCP, and is set beside shm as well, because it is what PyTorch uses on one host.
 var gloo = peer{
-	name:    "gloo",
-	install: `run "apt install python3-torch", or "micromamba create -p DIR -c conda-forge pytorch-cpu" and give --prefix DIR`,
+	name:       "gloo",
+	slowMicros: 2000,
+	install:    `run "apt install python3-torch", or "micromamba create -p DIR -c conda-forge pytorch-cpu" and give --prefix DIR`,
 	entries: func(ctx context.Context, m *machine, w Work) ([]entry, error) {
 		if !w.sums() || w.Provider == "ibverbs" {
 			return nil, nil

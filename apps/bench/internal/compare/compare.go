@@ -48,6 +48,9 @@ type peer struct {
 	limit   bool
 	install string // how to get it
 
+	// slowMicros is how long it may take for the smallest work, where Pinion's time would be no guess at that.
+	slowMicros float64
+
 	// entries gives none for a work that the peer does not do, and errAbsent if it is not installed.
 	entries func(context.Context, *machine, Work) ([]entry, error)
 }
@@ -165,7 +168,7 @@ func (c *Comparer) fastestEntry(ctx context.Context, p peer, w Work, guessMicros
 	}
 	var bestMicros float64
 	for _, e := range entries {
-		micros := 2 * guessMicros
+		micros := max(2*guessMicros, p.slowMicros)
 		for range trials {
 			f, failure := e.run(ctx, countFor(c.opts.Duration/2, micros))
 			if failure != nil {

@@ -29,16 +29,16 @@ func (j *job) requireCountIsTheKernels(others int64) {
 // repeat returns the counts of the second of two rounds of 64 MiB, for the worker and the server.
 func repeat(t *testing.T) (second [2]kv.Stats) {
 	j := start(t, kv.Config{}, 1, "ibverbs")
-	tensors := [][]kv.Tensor{j.ramp(0, true, 16<<20, 1)}
+	in, out := [][]kv.Tensor{j.ramp(0, true, 16<<20, 1)}, [][]kv.Tensor{j.ramp(0, true, 16<<20, 0)}
 	both := func() [2]kv.Stats {
 		server := j.server()
 		return [2]kv.Stats{j.workers[0].Stats(), {Pool: server.Pool, Transport: server.Transport}}
 	}
-	j.round(tensors, tensors)
+	j.round(in, out)
 	first := both()
-	j.round(tensors, tensors)
+	j.round(in, out)
 	second = both()
-	j.requireRamp(tensors[0], 1)
+	j.requireRamp(out[0], 1)
 	j.requireCountIsTheKernels(0)
 	for i := range second {
 		assert.Equal(t, first[i].Pool.Registrations, second[i].Pool.Registrations)
@@ -52,6 +52,16 @@ func TestVerbsAsRootARepeatedTransferIsNotCopied(t *testing.T) {
 	for _, side := range repeat(t) {
 		assert.Zero(t, side.Transport.Streamed)
 	}
+}
+
+func TestVerbsAsRootARoundInPlaceCopiesOnlyItsResult(t *testing.T) {
+	const size = 16 << 20
+	j := start(t, kv.Config{}, 1, "ibverbs")
+	tensors := [][]kv.Tensor{j.ramp(0, true, size/4, 1)}
+	j.round(tensors, tensors)
+	j.requireRamp(tensors[0], 1)
+	assert.Equal(t, int64(size), j.workers[0].Stats().Transport.Recopied)
+	assert.Zero(t, j.server().Transport.Recopied)
 }
 
 func TestVerbsARepeatedTransferUnderALimitIsCopiedOnce(t *testing.T) {

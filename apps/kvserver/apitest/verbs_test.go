@@ -28,9 +28,9 @@ func TestVerbsPathsWithASmallBudget(t *testing.T) {
 func TestVerbsRoundIsNotCopied(t *testing.T) {
 	const length = 64 << 10
 	j := start(t, kv.Config{}, 1, "ibverbs", "ibverbs")
-	tensors := [][]kv.Tensor{j.ramp(0, true, length, 1), j.ramp(1, true, length, 2)}
-	j.round(tensors, tensors)
-	j.requireRamp(tensors[0], 3)
+	out := [][]kv.Tensor{j.ramp(0, true, length, 0), j.ramp(1, true, length, 0)}
+	j.round([][]kv.Tensor{j.ramp(0, true, length, 1), j.ramp(1, true, length, 2)}, out)
+	j.requireRamp(out[0], 3)
 	require.Equal(t, fabric.Stats{Direct: 4 * 4 * length}, j.server().Transport)
 }
 

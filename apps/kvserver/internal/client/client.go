@@ -76,8 +76,8 @@ func round(ctx context.Context, w *kv.Worker, r kv.Reduction, in *input, out *te
 	}
 	report, err := move(ctx, verb, stream.Stream{
 		Client: w.Client, Entries: in.entries, Read: in.readAt, Write: out.WriteAt,
-		Start: func(ctx context.Context, tensors ...kv.Tensor) (kv.Handle, error) {
-			return w.StartPushPull(ctx, r, tensors, tensors)
+		Round: func(ctx context.Context, in, out []kv.Tensor) (kv.Handle, error) {
+			return w.StartPushPull(ctx, r, in, out)
 		},
 	}, nil)
 	report.Rank, report.Workers = new(w.Rank()), w.Workers()

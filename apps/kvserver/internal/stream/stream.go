@@ -27,32 +27,46 @@ type Stream struct {
 	// a tensor by its index in Entries, and do not keep p. Either may be nil.
 	Read, Write func(entry int, p []byte, offset int64) error
 
-	// Start starts the call for one batch of pieces.
+	// Start starts the call for one batch of pieces. A stream that both reads and writes has Round in its place.
 	Start func(context.Context, ...kv.Tensor) (kv.Handle, error)
+	Round func(ctx context.Context, in, out []kv.Tensor) (kv.Handle, error)
 
 	// Ended hears how each call that started has ended, in order.
 	Ended func(bytes int64, err error)
 }
 
-// A call owns its buffer until it has been waited for.
+// A call owns its buffers until it has been waited for.
 type call struct {
+	buffers
 	handle kv.Handle
-	buffer []byte
 	pieces []piece
 }
+
+// buffers differ only in a round.
+type buffers struct{ in, out []byte }
+
+// overlapping is how many calls are needed for one to be read, one to be on its way and one to be written.
+const overlapping = 3
 
 // Run returns when every piece has been moved, or at the first failure. By then
 // every call has ended, and the buffers are freed.
 func (s *Stream) Run(ctx context.Context) (err error) {
-	free, started := make(chan []byte, maxBuffers), make(chan call, maxBuffers)
-	size := bufferSize(s.Entries)
-	for range s.buffers() {
+	free, started := make(chan buffers, maxBuffers), make(chan call, maxBuffers)
+	size, all := bufferSize(s.Entries), [][]byte{}
+	for range s.count() {
 		t, allocErr := s.Client.Alloc("buffer", dtype.Uint8, int64(size))
 		if allocErr != nil {
 			return fmt.Errorf("no room to stream the file: %w", allocErr)
 		}
 		defer func() { err = errors.Join(err, t.Free()) }()
-		free <- t.Data
+		all = append(all, t.Data)
+	}
+	each := 1
+	if s.Round != nil && len(all) >= 2*overlapping { // Over RDMA, the result of a round in place is copied.
+		each = 2
+	}
+	for ; len(all) >= each; all = all[each:] {
+		free <- buffers{all[0], all[each-1]}
 	}
 
 	ctx, fail := context.WithCancelCause(ctx)
@@ -70,7 +84,7 @@ func (s *Stream) Run(ctx context.Context) (err error) {
 			callErr = err
 			fail(err)
 		} else {
-			free <- c.buffer
+			free <- c.buffers
 		}
 	}
 	if startErr == nil && callErr == nil {
@@ -83,13 +97,12 @@ func (s *Stream) Run(ctx context.Context) (err error) {
 // half the pool. They also keep within half of what can be pinned, where each is
 // registered once and for all.
 func Buffers(poolLimit, pinnable int64) []int64 {
-	const overlapping = 3 // one being read, one on its way, one being written
 	count := min(maxBuffers, poolLimit/2/pieceSize, max(pinnable/2/pieceSize, overlapping))
 	return slices.Repeat([]int64{pieceSize}, int(max(count, 1)))
 }
 
-// buffers is how many to use.
-func (s *Stream) buffers() int {
+// count is how many buffers to use.
+func (s *Stream) count() int {
 	pool := s.Client.Stats().Pool
 	most := len(Buffers(pool.Limit, pool.Pinnable))
 	count := 0
@@ -101,19 +114,19 @@ func (s *Stream) buffers() int {
 	return count
 }
 
-func (s *Stream) startAll(ctx context.Context, free <-chan []byte, started chan<- call) (err error) {
-	var tensors []kv.Tensor
+func (s *Stream) startAll(ctx context.Context, free <-chan buffers, started chan<- call) (err error) {
+	var in, out []kv.Tensor
 	for pieces := range batches(s.Entries) {
 		c := call{pieces: pieces}
 		select {
-		case c.buffer = <-free:
+		case c.buffers = <-free:
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
-		tensors = tensors[:0]
+		in, out = in[:0], out[:0]
 		for _, p := range pieces {
 			e := s.Entries[p.entry]
-			t := kv.Tensor{Info: kv.Info{Key: e.Key, DType: e.DType, Shape: e.Shape}, Data: c.buffer[p.at:][:p.length]}
+			t := kv.Tensor{Info: kv.Info{Key: e.Key, DType: e.DType, Shape: e.Shape}, Data: c.in[p.at:][:p.length]}
 			if int64(p.length) < e.Size {
 				t = t.Range(p.offset)
 			}
@@ -122,9 +135,16 @@ func (s *Stream) startAll(ctx context.Context, free <-chan []byte, started chan<
 					return err
 				}
 			}
-			tensors = append(tensors, t)
+			in = append(in, t)
+			t.Data = c.out[p.at:][:p.length]
+			out = append(out, t)
 		}
-		if c.handle, err = s.Start(ctx, tensors...); err != nil {
+		if s.Round != nil {
+			c.handle, err = s.Round(ctx, in, out)
+		} else {
+			c.handle, err = s.Start(ctx, in...)
+		}
+		if err != nil {
 			return err
 		}
 		started <- c
@@ -137,7 +157,7 @@ func (s *Stream) finish(ctx context.Context, c call) error {
 	var bytes int64
 	for _, p := range c.pieces {
 		if err == nil && s.Write != nil {
-			err = s.Write(p.entry, c.buffer[p.at:][:p.length], p.offset)
+			err = s.Write(p.entry, c.out[p.at:][:p.length], p.offset)
 		}
 		bytes += int64(p.length)
 	}

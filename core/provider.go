@@ -13,9 +13,10 @@ package core
 
 import (
 	"context"
+	"io"
 	"log/slog"
-	"net"
 	"net/netip"
+	"syscall"
 	"time"
 )
 
@@ -127,7 +128,13 @@ type Encrypter interface {
 
 	// Encrypt takes over a connection to the peer, which calls it too, and returns a local socket
 	// to use in its place. It fails in a plugin.
-	Encrypt(ctx context.Context, conn net.Conn) (net.Conn, error)
+	Encrypt(ctx context.Context, conn Socket) (Socket, error)
+}
+
+// A Socket is a connection of package net. This package does not import that, since it would link every program against the C library.
+type Socket interface {
+	io.Closer
+	syscall.Conn
 }
 
 // A Link is a reliable, ordered byte stream to one peer. No method blocks, and

@@ -10,7 +10,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"syscall"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -119,7 +118,8 @@ func proof(m core.Meeting, stream int) []byte {
 }
 
 // adopt takes over a stream, encrypts it if the bootstrap connection is encrypted, and returns the socket for its link.
-func adopt(ctx context.Context, m core.Meeting, conn net.Conn) (fd int, err error) {
+func adopt(ctx context.Context, m core.Meeting, stream net.Conn) (fd int, err error) {
+	conn := stream.(core.Socket)
 	socket.CloseOnFork(conn)
 	if e, ok := m.(core.Encrypter); ok && e.Encrypted() {
 		if conn, err = e.Encrypt(ctx, conn); err != nil {
@@ -127,7 +127,7 @@ func adopt(ctx context.Context, m core.Meeting, conn net.Conn) (fd int, err erro
 		}
 	}
 	defer func() { _ = conn.Close() }()
-	return socket.Duplicate(conn.(syscall.Conn))
+	return socket.Duplicate(conn)
 }
 
 func dial(ctx context.Context, to netip.AddrPort, proof []byte) (net.Conn, error) {

@@ -99,7 +99,11 @@ func (b *bootstrap) encrypt() (binding []byte, err error) {
 func (b *bootstrap) Encrypted() bool { return b.encrypted }
 
 // Encrypt has each side prove the handshake's secret over the new TLS session.
-func (b *bootstrap) Encrypt(ctx context.Context, raw net.Conn) (net.Conn, error) {
+func (b *bootstrap) Encrypt(ctx context.Context, conn core.Socket) (core.Socket, error) {
+	raw, ok := conn.(net.Conn)
+	if !ok {
+		return nil, errors.Join(core.Errorf(core.ErrInvalid, "a %T is no connection of package net", conn), conn.Close())
+	}
 	defer context.AfterFunc(ctx, func() { _ = raw.Close() })()
 	near, binding, err := b.tunnel(raw)
 	if err != nil {
@@ -122,7 +126,7 @@ func (b *bootstrap) Encrypt(ctx context.Context, raw net.Conn) (net.Conn, error)
 		_ = near.Close()
 		return nil, err
 	}
-	return near, nil
+	return near.(core.Socket), nil
 }
 
 // tunnel makes the TLS handshake, and returns the near end of a tunnel that then owns raw, and bytes that only this TLS session has.

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"net"
 	"net/netip"
 	"sync"
 
@@ -73,7 +72,7 @@ func (m *bootstrap) Addrs() (local, remote netip.AddrPort) { return m.request.Lo
 
 func (m *bootstrap) Encrypted() bool { return m.request.Encrypted }
 
-func (m *bootstrap) Encrypt(_ context.Context, conn net.Conn) (net.Conn, error) {
+func (m *bootstrap) Encrypt(_ context.Context, conn core.Socket) (core.Socket, error) {
 	_ = conn.Close()
 	return nil, core.Errorf(core.ErrUnavailable, "the connection to this peer is encrypted, and a plugin cannot encrypt further ones")
 }

@@ -3,7 +3,7 @@
 
 SUITES := race allocs verbs-short verbs large deploy gpu peers example python torch arm64 release nocgo vet-arm64 real-gpu long
 
-.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults test-soak fuzz compare compare-python compare-torch compare-store compare-tables hardware clean
+.PHONY: build wheel dist demo test test-all lint $(SUITES:%=test-%) test-faults test-soak fuzz compare compare-python compare-torch compare-versions compare-store compare-tables hardware clean
 
 # tools/test decides what runs beside what, because tests that wait on a peer should not compete for the cores.
 .NOTPARALLEL:
@@ -51,7 +51,7 @@ $(SUITES:%=test-%):
 	tools/test $(@:test-%=%)
 
 test-faults:
-	FAULTS=$(or $(FAULTS),1000) go test -v -count=1 -timeout 0 -run TestFaults ./apps/kvserver
+	FAULTS=$(or $(FAULTS),1000) KILLS=$(or $(KILLS),500) go test -v -count=1 -timeout 0 -run TestFaults ./apps/kvserver
 
 test-soak:
 	SOAK=$(or $(SOAK),600) go test -v -count=1 -timeout 0 -tags long -run TestLargeSoak ./apps/kvserver
@@ -68,6 +68,10 @@ hardware: build
 
 compare-python compare-torch:
 	@tools/setup python wheel
+	@tools/test $@
+
+compare-versions:
+	@tools/setup python torch wheel
 	@tools/test $@
 
 compare-store: build

@@ -11,6 +11,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/async"
 	"github.com/pinion-ps/pinion/kv/internal/client"
 	"github.com/pinion-ps/pinion/kv/internal/control"
+	"github.com/pinion-ps/pinion/kv/internal/version"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -22,7 +23,8 @@ import (
 // If a connection breaks, calls on the store wait for it to be mended, and each is applied once.
 type Client struct {
 	memory
-	client *client.Client
+	client   *client.Client
+	versions *version.Client
 
 	tx       *client.Transaction // if it is a Transaction's
 	together *together
@@ -42,26 +44,36 @@ type RollbackError = client.RollbackError
 // Visit connects to a job as a plain client, which takes no worker's rank. It returns once all servers are there.
 func Visit(ctx context.Context, cfg Config) (*Client, error) {
 	cfg.Rank, cfg.Launch = nil, nil
-	return connect(ctx, cfg, wire.Client)
+	return connect(ctx, cfg, wire.Client, false)
 }
 
-func connect(ctx context.Context, cfg Config, role wire.Role) (*Client, error) {
+// connect makes connections that pin nothing if it is told that they are for little.
+func connect(ctx context.Context, cfg Config, role wire.Role, little bool) (*Client, error) {
 	p, err := cfg.newProcess(ctx, role)
 	if err != nil {
 		return nil, err
 	}
 	c := client.New(control.NewMember(p, cfg.job(), wire.MemberState{}), cfg.RoundTimeout)
+	c.Control = little
 	if err = cfg.watch(p, c.Sample); err == nil {
 		err = c.Join(ctx)
 	}
 	if err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
-	return &Client{memory: memory{p.Pool}, client: c, together: new(together)}, nil
+	return &Client{memory: memory{p.Pool}, client: c, versions: version.NewClient(c), together: new(together)}, nil
 }
 
-// Close leaves the job. Calls that have not finished fail.
-func (c *Client) Close() error { return c.client.Close() }
+// Close leaves the job. Calls that have not finished fail. Readers that are fetching a version through this one get a moment to finish.
+func (c *Client) Close() error {
+	c.versions.Linger()
+	return c.client.Close()
+}
+
+// Retry calls attempt until its error does not match [ErrAgain], for the peer timeout. It sees a [Transaction] or a [Snapshot] through a server's restart.
+func (c *Client) Retry(ctx context.Context, attempt func() error) error {
+	return c.client.Retry(ctx, attempt)
+}
 
 // Servers is how many servers the job has.
 func (c *Client) Servers() int { return c.client.Servers() }

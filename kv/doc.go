@@ -1,12 +1,13 @@
 // Package kv is a parameter server: workers give tensors to servers, which store
 // them or sum them, and a scheduler brings the two together.
 //
-// A worker calls [Join]. It can then use the servers in four ways:
+// A worker calls [Join]. It can then use the servers in five ways:
 //
 //   - As a store: [Client.Push] adds to a key or sets it, and [Client.Pull] reads it.
 //   - For rounds: in [Worker.PushPull] every worker gives a tensor, and all get
 //     the sum or the mean. Nothing is stored.
 //   - For tables: [Client.PullRows] reads rows by id, and [Client.StepRows] has the servers apply gradients.
+//   - For versions: [Client.Publish] stores a whole model under a name, and [Client.Fetch] reads one version of it.
 //   - For exchanges: in [Worker.Exchange] each worker sends tensors, and the caller's
 //     own code on each server, a [Responder], takes them as a batch and responds.
 //
@@ -32,7 +33,7 @@ var (
 	// ErrMismatch is a type or shape that differs from the stored key's, or from another worker's.
 	ErrMismatch = wire.ErrMismatch
 
-	// ErrUnknownKey is a pull of a key that nobody has pushed.
+	// ErrUnknownKey is a pull of a key that nobody has pushed, or a fetch of a version that is not there.
 	ErrUnknownKey = wire.ErrUnknownKey
 
 	// ErrIncomplete is a pull of a key of which only some ranges have been pushed.
@@ -57,6 +58,9 @@ var (
 	// ErrAgain accompanies the error of a [Transaction] or a [Snapshot] that may succeed if it is begun again: a connection
 	// broke, or other calls needed a server's memory. A single call tries again by itself, for the peer timeout.
 	ErrAgain = wire.ErrAgain
+
+	// ErrTouched accompanies the error of a fetch that had begun to fill its destination. Any other leaves that unchanged.
+	ErrTouched = wire.ErrTouched
 
 	// ErrPartial accompanies the error of a write whose outcome is unknown: it was applied wholly, or not at all.
 	// Any other error of a write means that nothing was applied.

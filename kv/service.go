@@ -83,7 +83,7 @@ func startService(ctx context.Context, cfg Config, role wire.Role, responds bool
 	if role == wire.Server {
 		s.server = server.New(p, server.Config{
 			Threads: cfg.Threads, Pace: cfg.pace(), Responds: responds, RoundTimeout: cfg.RoundTimeout,
-			Data: cfg.Data, Logs: cfg.Durability == DurabilityLog, CheckpointInterval: cfg.CheckpointInterval, KeepCheckpoints: cfg.KeepCheckpoints,
+			Data: cfg.Data, Logs: cfg.Durability == DurabilityLog, CheckpointInterval: cfg.CheckpointInterval, KeepCheckpoints: cfg.KeepCheckpoints, Sweep: s.sweep,
 		})
 		sample = s.server.Sample
 	}

@@ -31,7 +31,16 @@ type JobStatus struct {
 
 	// Waits has the ten keys that have waited longest, and then the barrier that has.
 	Waits []Wait
+
+	// Names has up to 32 under which versions are published or awaited.
+	Names []NameStatus
 }
+
+// A NameStatus has a name's Newest version, how many are Kept and their Bytes, how many Readers are connected, and those that are furthest Behind.
+type NameStatus = wire.NameReport
+
+// A ReaderStatus has a reader's Process as HOST:PID, the Version that it holds or 0, and whether it is Waiting for the next.
+type ReaderStatus = wire.ReaderReport
 
 // A Wait is a round, an exchange or a barrier that some workers hold up. Its key is cut off after 256 bytes.
 type Wait struct {
@@ -126,6 +135,7 @@ func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
 func (j *JobStatus) rank(reports []wire.ServerReport) {
 	sizes, lags, waits := map[string]KeySize{}, map[int]Lag{}, map[string]Wait{}
 	for _, r := range reports {
+		j.Names = append(j.Names, r.Names...)
 		for _, w := range r.Waits {
 			if key := string(w.Key); w.Age > waits[key].Age {
 				waits[key] = Wait{key, w.Kind, w.Age, w.Missing}

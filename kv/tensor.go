@@ -23,7 +23,8 @@ type Info = tensor.Info
 // Ready says when they may be used: by default, after what has been queued on the default stream.
 //
 // Its method Range(offset) says that Data holds only the bytes from offset on, so that a tensor larger than memory
-// can be moved a range at a time. Free gives back the memory of a tensor from Alloc, AllocGPU or Keep, or ends the
+// can be moved a range at a time. Slice(whole, start) makes it a part of a larger tensor, for [Client.Publish] and
+// [Client.Fetch]. Free gives back the memory of a tensor from Alloc, AllocGPU or Keep, or ends the
 // registration of one from Register. GPU says where a tensor from AllocGPU or from a [Request] lies.
 type Tensor = tensor.Tensor
 

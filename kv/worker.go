@@ -20,7 +20,7 @@ type Worker struct {
 // In a job that is at work and has a rank free, it takes that and returns at once. The store
 // can then be used, and the first round, exchange or barrier waits for the others to regroup.
 func Join(ctx context.Context, cfg Config) (*Worker, error) {
-	c, err := connect(ctx, cfg, wire.Worker)
+	c, err := connect(ctx, cfg, wire.Worker, false)
 	if err != nil {
 		return nil, err
 	}

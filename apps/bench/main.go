@@ -46,7 +46,7 @@ func main() {
 	os.Exit(p.Main(
 		p.link("latency", "Time half a round trip between two processes", "8,1k,64k,1m", false),
 		p.link("bandwidth", "Time a stream into another process's own buffer", "4k,64k,1m,64m", true),
-		p.pushPull(), p.allReduce(), p.exchange(), p.workload(), p.store(),
+		p.pushPull(), p.allReduce(), p.exchange(), p.workload(), p.store(), p.publish(),
 		p.pool(), p.reduce(), p.compare(), p.tune(), p.report(), p.conformance(),
 	))
 }

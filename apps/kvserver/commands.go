@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 
 	"github.com/spf13/cobra"
 
@@ -82,7 +83,7 @@ func (p program) pull() *cobra.Command {
 func (p program) status() *cobra.Command {
 	return &cobra.Command{
 		Use: "status --scheduler ADDR", Args: files(0),
-		Short: "Show a job's workers and servers, what each server holds, and the largest keys",
+		Short: "Show a job's workers and servers, what each server holds, and how far behind readers are",
 		RunE: p.Action(func(ctx context.Context, _ []string) error {
 			status, err := client.Status(ctx, p.Config)
 			if err = p.out().Print(status, err); err != nil {
@@ -96,7 +97,7 @@ func (p program) status() *cobra.Command {
 func (p program) list() *cobra.Command {
 	return &cobra.Command{
 		Use: "list --scheduler ADDR", Args: files(0),
-		Short: "List the stored tensors and tables",
+		Short: "List the stored tensors, tables and versions",
 		RunE: p.Action(func(ctx context.Context, _ []string) error {
 			return p.out().Print(client.List(ctx, p.Config))
 		}, "scheduler"),
@@ -104,14 +105,21 @@ func (p program) list() *cobra.Command {
 }
 
 func (p program) delete() *cobra.Command {
-	var key keyName
+	var key, name keyName
 	cmd := &cobra.Command{
-		Use: "delete --scheduler ADDR --key NAME", Args: files(0),
-		Short: "Delete a stored tensor or table",
+		Use: "delete --scheduler ADDR (--key NAME | --name NAME)", Args: files(0),
+		Short: "Delete a stored tensor or table, or all versions of a name",
 		RunE: p.Action(func(ctx context.Context, _ []string) error {
+			switch {
+			case (key.value == nil) == (name.value == nil):
+				return settings.Usage(errors.New("delete needs --key or --name, and not both"))
+			case name.value != nil:
+				return p.out().Print(client.Unpublish(ctx, p.Config, *name.value))
+			}
 			return p.out().Print(client.Delete(ctx, p.Config, *key.value))
-		}, "scheduler", "key"),
+		}, "scheduler"),
 	}
+	cmd.Flags().Var(&name, "name", "the `NAME` under which versions were published")
 	cmd.Flags().Var(&key, "key", "the `NAME` of the key")
 	return cmd
 }

@@ -14,7 +14,7 @@ import (
 func (p program) effects() settings.Effects {
 	var (
 		servers = []string{"serve", "server"}
-		movers  = []string{"pushpull", "push", "pull"}
+		movers  = []string{"pushpull", "push", "pull", "publish", "fetch"}
 		clients = slices.Concat(movers, []string{"list", "delete", "checkpoint"})
 		linked  = slices.Concat(servers, clients) // They have a pool, and links over providers.
 		members = slices.Concat(linked, []string{"scheduler", "status"})

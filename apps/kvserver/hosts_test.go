@@ -44,7 +44,9 @@ const hosts = `
 const amongHostsVariable = "KVSERVER_TEST_AMONG_HOSTS"
 
 // amongHosts runs a test in a process of its own, which is the router of the network above and reaches nothing else.
-func amongHosts(t *testing.T, test func(j *job)) {
+func amongHosts(t *testing.T, test func(j *job)) { within(t, hosts, test) }
+
+func within(t *testing.T, network string, test func(j *job)) {
 	if os.Getenv(amongHostsVariable) != "" {
 		// No call can afford to wait out a dead address.
 		test(local.newJob(t, "PINION_TOKEN="+testToken, "PINION_PEER_TIMEOUT=10m", "PATH="+os.Getenv("PATH")))
@@ -53,7 +55,7 @@ func amongHosts(t *testing.T, test func(j *job)) {
 	t.Parallel()
 	const built = "the network is built"
 	router := exec.CommandContext(t.Context(), "unshare", "--map-root-user", "--net", "--mount",
-		"sh", "-ec", hosts+"echo "+built+`; exec "$0" -test.v -test.run "^$1\$"`, testBinary(t), t.Name())
+		"sh", "-ec", network+"echo "+built+`; exec "$0" -test.v -test.run "^$1\$"`, testBinary(t), t.Name())
 	router.Env = append(os.Environ(), amongHostsVariable+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	router.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	text, err := router.CombinedOutput()

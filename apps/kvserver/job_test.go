@@ -145,11 +145,21 @@ type report struct {
 	PinnedPeak int64    `json:"pinned_peak_bytes"`
 	Rank       int      `json:"rank"`
 	GBPerS     float64  `json:"gb_per_s"`
+	Version    int      `json:"version"`
+	Moved      int64    `json:"moved_bytes"`
 }
 
 type status struct {
-	Present int `json:"workers_present"`
-	Waiting int `json:"workers_waiting"`
+	Present int   `json:"workers_present"`
+	Waiting int   `json:"workers_waiting"`
+	Bytes   int64 `json:"bytes"`
+	Names   []struct {
+		Bytes   int64 `json:"bytes"`
+		Readers []struct {
+			Behind  int  `json:"behind"`
+			Waiting bool `json:"waiting"`
+		} `json:"readers"`
+	} `json:"versions"`
 	Servers []struct {
 		Workers    map[string]int `json:"workers"`
 		Pinned     int64          `json:"pinned_bytes"`

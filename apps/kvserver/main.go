@@ -24,7 +24,7 @@ type program struct{ *settings.Program }
 func main() {
 	p := program{settings.NewProgram(&cobra.Command{Use: "kvserver", Long: about, Example: example}, settings.Providers{BuiltIn: all.Providers(), Plugins: plugin.Load})}
 	p.Effects = p.effects()
-	os.Exit(p.Main(p.serve(), p.scheduler(), p.server(), p.pushPull(), p.push(), p.pull(), p.list(), p.delete(), p.status(), p.checkpoint(), p.doctor(), p.plan(), p.version()))
+	os.Exit(p.Main(p.serve(), p.scheduler(), p.server(), p.pushPull(), p.push(), p.pull(), p.publish(), p.fetch(), p.list(), p.delete(), p.status(), p.checkpoint(), p.doctor(), p.plan(), p.version()))
 }
 
 func (p program) out() result.Printer { return result.Printer{Out: os.Stdout, JSON: p.JSON} }

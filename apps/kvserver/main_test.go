@@ -38,6 +38,9 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
+	if len(os.Args) == 3 && os.Args[1] == versionsArgument {
+		log.Fatal(runVersions(os.Args[2]))
+	}
 	if binDir != "" {
 		m.Run()
 		return

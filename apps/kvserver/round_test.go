@@ -34,7 +34,7 @@ np.save('0.npy', a['f4'])
 np.lib.format.write_array(open('1.npy', 'wb'), np.asfortranarray(b['f4'].astype('>f4')), version=(3, 0))`)
 	j.up(2, 2)
 	for rank, r := range j.round(each(2, "#.safetensors -o sum#.safetensors")...) {
-		assert.Equal(j.t, report{5, 70*33*2 + 700*601*4 + 8 + 9001*8, []string{provider}, r.PinnedPeak, rank, r.GBPerS}, r)
+		assert.Equal(j.t, report{5, 70*33*2 + 700*601*4 + 8 + 9001*8, []string{provider}, r.PinnedPeak, rank, r.GBPerS, 0, 0}, r)
 		assert.Positive(j.t, r.GBPerS)
 		assert.Equal(j.t, provider == "ibverbs", r.PinnedPeak > 0)
 	}

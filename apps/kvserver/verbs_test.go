@@ -70,6 +70,19 @@ func TestVerbsARoundOutlivesItsServer(t *testing.T) {
 	verbsJob(t, onlyVerbs, "PINION_TOKEN="+testToken).up(2, 1).trainThroughRestarts(2, []string{"ibverbs pool", "ibverbs"}, 1<<20, 20<<10, 8)
 }
 
+func TestVerbsVersionsUnderASmallMemlock(t *testing.T) {
+	j := verbsJob(t, onlyVerbs).memlock(1<<20).up(1, 2)
+	want := ramp("w", 1<<19, 1)
+	j.write("in.safetensors", want)
+	readers := []*process{j.start("fetch --name m --after 0 -o 0.safetensors"), j.start("fetch --name m --after 0 -o 1.safetensors")}
+	j.awaitReaders(len(readers))
+	j.start("publish --name m in.safetensors").succeeds()
+	for i, p := range readers {
+		assert.Contains(t, p.succeeds(), "over ibverbs")
+		j.holds(fmt.Sprint(i, ".safetensors"), want)
+	}
+}
+
 func TestVerbsEmptyTensor(t *testing.T) { emptyTensor(verbsJob(t, onlyVerbs), "ibverbs") }
 
 func TestVerbsKeysInDifferentOrders(t *testing.T) {

@@ -108,6 +108,7 @@ func (w writer) server(r *wire.ServerReport) {
 		put(w, "worker_lag_seconds_total", "How long rounds have waited for a worker that came last, for the ten slowest.", lag.Time.Seconds(), "worker", strconv.Itoa(lag.Rank))
 	}
 	w.waits(r)
+	w.versions(r)
 	if !r.Durable {
 		return
 	}
@@ -117,6 +118,18 @@ func (w writer) server(r *wire.ServerReport) {
 	put(w, "checkpoint_failures_total", "Checkpoints that this server could not write.", r.Saves.Failed)
 	if r.Saves.Written > 0 {
 		put(w, "checkpoint_timestamp_seconds", "When the last was written.", r.Saves.Last.Unix())
+	}
+}
+
+func (w writer) versions(r *wire.ServerReport) {
+	for _, n := range r.Names {
+		put(w, "version_newest", "The number of a name's newest version, or 0.", n.Newest, "name", n.Name)
+		put(w, "versions_kept", "Versions that are kept.", n.Kept, "name", n.Name)
+		put(w, "version_bytes", "Bytes of those, on all servers.", n.Bytes, "name", n.Name)
+		put(w, "version_readers", "Connected clients that have fetched a version, or wait for one.", n.Readers, "name", n.Name)
+		if len(n.Behind) > 0 {
+			put(w, "version_lag", "How many versions the last of those is behind.", n.Newest-min(n.Behind[0].Version, n.Newest), "name", n.Name)
+		}
 	}
 }
 

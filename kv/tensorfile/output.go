@@ -56,6 +56,18 @@ func createOutput(path string, size int64) (*output, error) {
 	return o, nil
 }
 
+// WriteFile writes any file whole or not at all, as a [Writer] does.
+func WriteFile(path string, content []byte) error {
+	o, err := createOutput(path, int64(len(content)))
+	if err == nil {
+		defer o.discard()
+		if _, err = o.file.Write(content); err == nil {
+			err = o.publish()
+		}
+	}
+	return named("write", path, outputError(err))
+}
+
 func isNullDevice(path string) bool {
 	var file, null unix.Stat_t
 	return unix.Stat(path, &file) == nil && unix.Stat(os.DevNull, &null) == nil &&

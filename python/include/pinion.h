@@ -26,7 +26,7 @@ typedef enum pinion_kind {
 	PINION_TIMEOUT,     /* the context's time ran out, or the job did not come together */
 	PINION_CANCELLED,   /* by the context's function */
 	PINION_MISMATCH,    /* a type or shape differs from the stored one, or from another process's */
-	PINION_UNKNOWN_KEY, /* the key is not stored */
+	PINION_UNKNOWN_KEY, /* the key or the version is not stored */
 	PINION_ABANDONED,   /* another process gave the call up */
 	PINION_PEER_LEFT,   /* a process that was needed has closed */
 	PINION_PEER_LOST,   /* it was killed, or cut off */
@@ -49,6 +49,7 @@ typedef struct pinion_error {
 	const char *cause;  /* what was tried, with the numbers */
 	const char *remedy; /* the way out; may be empty */
 	uint64_t version;   /* of that checkpoint, or 0 for an empty store */
+	int touched;        /* a fetch had begun to fill its destination. If 0, that is unchanged. */
 } pinion_error;
 
 /* Does nothing to NULL. */
@@ -273,6 +274,58 @@ typedef struct pinion_exchange {
 
 /* A worker's nth exchange is in each responder's nth batch, even if it is cancelled. */
 pinion_error *pinion_send_exchange(const pinion_context *context, pinion_node node, const pinion_exchange *exchange, pinion_call *later);
+
+/*
+ * Versions
+ *
+ * slices is NULL, or has one for each tensor. version and json may be NULL. json describes the version, and the caller calls free():
+ * {"name": "policy", "version": 7, "time": "2026-01-01T00:00:00Z", "bytes": 24, "moved_bytes": 3, "metadata": {"step": "70"}}
+ */
+
+/* Makes a tensor a part of a larger one. Both have the tensor's dimensions, or are NULL if it is whole. */
+typedef struct pinion_slice {
+	const int64_t *whole, *start;
+} pinion_slice;
+
+typedef struct pinion_publication {
+	const char *name;
+	const char *metadata; /* NULL, or a JSON object of strings */
+	int32_t keep;         /* how many versions remain; 0 for two */
+
+	/* For processes that publish one version together. They give the same tag, and another for each version. */
+	int32_t rank, ranks;
+	const char *tag;
+	int64_t join_timeout_ns; /* for which they wait for each other; 0 for the node's */
+} pinion_publication;
+
+/* Stores tensors as the next version of a name. Those that are the same memory are stored once. */
+pinion_error *pinion_publish(const pinion_context *context, pinion_node node, const pinion_publication *publication, const pinion_tensor *tensors,
+			     const pinion_slice *slices, size_t count, uint64_t *version, char **json);
+
+/* With only a name, it is the newest. */
+typedef struct pinion_want {
+	const char *name;
+	uint64_t version; /* that one */
+	int wait;         /* the newest, once that is later than after */
+	uint64_t after;
+	int subset; /* the destination may lack some of its keys */
+} pinion_want;
+
+/* Fills tensors from one version. If the node is an open version, it is that one, and want is not read. */
+pinion_error *pinion_fetch(const pinion_context *context, pinion_node node, const pinion_want *want, const pinion_tensor *tensors,
+			   const pinion_slice *slices, size_t count, uint64_t *version, char **json);
+
+/*
+ * Has the servers keep a version until pinion_close, for a caller that must see it first. Its json also has
+ * "tensors": [{"key": "w", "dtype": 1, "shape": [2, 3], "tie": 0}], where tie is the index of the first with the same memory.
+ */
+pinion_error *pinion_open_version(const pinion_context *context, pinion_node node, const pinion_want *want, pinion_node *version, char **json);
+
+/* Lists the versions that are kept, without their metadata. */
+pinion_error *pinion_versions(const pinion_context *context, pinion_node node, char **json);
+
+/* Removes every version of a name. */
+pinion_error *pinion_unpublish(const pinion_context *context, pinion_node node, const char *name);
 
 /*
  * Collectives

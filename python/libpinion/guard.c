@@ -76,6 +76,13 @@ pinion_error *pinion_pull_rows(CONTEXT, pinion_node n, const pinion_table *t, co
 pinion_error *pinion_push_rows(CONTEXT, pinion_node n, const pinion_table *t, int set, const pinion_optimizer *o, const uint64_t *ids, size_t count,
 			       const float *rows, pinion_call *later) GO(goPushRows(x, n, t, set, o, ids, count, rows, later))
 pinion_error *pinion_tables(CONTEXT, pinion_node n, char **json) GO(goTables(x, n, json))
+pinion_error *pinion_publish(CONTEXT, pinion_node n, const pinion_publication *p, TENSORS t, const pinion_slice *s, size_t count, uint64_t *version, char **json)
+	GO(goPublish(x, n, p, t, s, count, version, json))
+pinion_error *pinion_fetch(CONTEXT, pinion_node n, const pinion_want *w, TENSORS t, const pinion_slice *s, size_t count, uint64_t *version, char **json)
+	GO(goFetch(x, n, w, t, s, count, version, json))
+pinion_error *pinion_open_version(CONTEXT, pinion_node n, const pinion_want *w, pinion_node *version, char **json) GO(goOpenVersion(x, n, w, version, json))
+pinion_error *pinion_versions(CONTEXT, pinion_node n, char **json) GO(goVersions(x, n, json))
+pinion_error *pinion_unpublish(CONTEXT, pinion_node n, const char *name) GO(goUnpublish(x, n, name))
 pinion_error *pinion_push_pull(CONTEXT, pinion_node n, int mean, TENSORS in, TENSORS out, size_t count, pinion_call *later)
 	GO(goPushPull(x, n, mean, in, out, count, later))
 pinion_error *pinion_send_exchange(CONTEXT, pinion_node n, const pinion_exchange *e, pinion_call *later) GO(goExchange(x, n, e, later))

@@ -32,6 +32,7 @@ type node struct {
 	service   *kv.Service
 	responder *kv.Responder
 	group     *collective.Group
+	version   *kv.VersionReader
 
 	transaction *transaction // to which client belongs
 }
@@ -203,6 +204,10 @@ func (n *node) close() error {
 		n.transaction.Abort()
 		return nil
 	}
+	if n.version != nil {
+		n.version.Close()
+		return nil
+	}
 	if n.client != nil {
 		return n.client.Close()
 	}
@@ -314,7 +319,7 @@ func goStats(number C.pinion_node, out **C.char) *C.pinion_error {
 		s = n.client.Stats()
 	case n.group != nil:
 		s = n.group.Stats()
-	default:
+	case n.service != nil:
 		s = n.service.Stats()
 	}
 	p, t := s.Pool, s.Transport

@@ -21,18 +21,21 @@ func ask(from *C.pinion_context, n C.pinion_node, f func(context.Context, *kv.Cl
 	return block(from, func(ctx context.Context) error { return f(ctx, client) })
 }
 
+type stored struct {
+	Key   string  `json:"key"`
+	DType int     `json:"dtype"`
+	Shape []int64 `json:"shape"`
+}
+
+func storedAs(i kv.Info) stored { return stored{i.Key, int(i.DType), append([]int64{}, i.Shape...)} }
+
 //export goList
 func goList(from *C.pinion_context, n C.pinion_node, out **C.char) *C.pinion_error {
-	type stored struct {
-		Key   string  `json:"key"`
-		DType int     `json:"dtype"`
-		Shape []int64 `json:"shape"`
-	}
 	list := []stored{}
 	err := ask(from, n, func(ctx context.Context, client *kv.Client) error {
 		infos, err := client.List(ctx)
 		for _, i := range infos {
-			list = append(list, stored{i.Key, int(i.DType), append([]int64{}, i.Shape...)})
+			list = append(list, storedAs(i))
 		}
 		return err
 	})

@@ -64,7 +64,7 @@ static PyObject *py_open(PyObject *Py_UNUSED(module), PyObject *args) {
 		body \
 	}
 
-static PyObject *take_text(int failed, char **text) {
+PyObject *take_text(int failed, char **text) {
 	PyObject *result = failed ? NULL : PyBytes_FromString(*text);
 	free(*text);
 	return result;
@@ -80,6 +80,7 @@ ON_NODE(stored, char *json = NULL; return take_text(BLOCK(&b, lib.list(&b.contex
 ON_NODE(begin, pinion_node transaction; return BLOCK(&b, lib.begin(node, &transaction)) ? NULL : PyLong_FromUnsignedLongLong(transaction);)
 ON_NODE(commit, return NONE_UNLESS(BLOCK(&b, lib.commit(&b.context, node)));)
 ON_NODE(tables, char *json = NULL; return take_text(BLOCK(&b, lib.tables(&b.context, node, &json)), &json);)
+ON_NODE(versions, char *json = NULL; return take_text(BLOCK(&b, lib.versions(&b.context, node, &json)), &json);)
 ON_NODE(checkpoint, uint64_t version; return BLOCK(&b, lib.checkpoint(&b.context, node, &version)) ? NULL : PyLong_FromUnsignedLongLong(version);)
 
 // The number is how many workers the job has. It gives the ranks as bytes.
@@ -109,6 +110,7 @@ static PyObject *py_queue_flag(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef functions[] = {
 	PLAIN(setup), PLAIN(reap), PLAIN(open), PLAIN(close), PLAIN(barrier), PLAIN(await_start), PLAIN(await_end), PLAIN(stats), PLAIN(stored),
 	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(delete), PLAIN(begin), PLAIN(commit),
+	PLAIN(publish), PLAIN(fetch), PLAIN(open_version), PLAIN(versions), PLAIN(unpublish),
 	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),
 	PLAIN(settle), PLAIN(before_fork), {"after_fork", py_after_fork, METH_O, NULL},

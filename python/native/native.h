@@ -15,7 +15,7 @@
 	X(free_error) X(alloc) X(free) X(copy) X(open) X(close) X(describe) X(stats) X(barrier) X(await_start) X(await_end) X(wait) X(poll) \
 	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(map_flag) X(queue_flag) \
 	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables) X(begin) X(commit) \
-	X(invite) X(accept) X(subgroup) X(call_group)
+	X(invite) X(accept) X(subgroup) X(call_group) X(publish) X(fetch) X(open_version) X(versions) X(unpublish)
 
 // The library is opened when it is first needed, so that a process may fork until then.
 extern struct library {
@@ -115,7 +115,10 @@ PyObject *py_after_fork(PyObject *module, PyObject *in_child);
 // It gives (node, rank, workers, servers, address), or closes the node. text, if it is set, stands for the address.
 PyObject *opened(pinion_node node, const char *text);
 
-// flight.c, started.c, store.c, group.c, respond.c and memory.c
+// It frees a text of the library's, and gives it as bytes unless the call has failed.
+PyObject *take_text(int failed, char **text);
+
+// flight.c, started.c, store.c, version.c, group.c, respond.c and memory.c
 
 // What a call is to a program that ends without waiting for it.
 typedef enum { READ, WRITE, COLLECTIVE } call_kind;
@@ -171,6 +174,10 @@ PyObject *py_settle(PyObject *module, PyObject *args);
 PyObject *py_step(PyObject *module, PyObject *args);
 PyObject *py_rows(PyObject *module, PyObject *args);
 PyObject *py_delete(PyObject *module, PyObject *args);
+PyObject *py_publish(PyObject *module, PyObject *args);
+PyObject *py_fetch(PyObject *module, PyObject *args);
+PyObject *py_open_version(PyObject *module, PyObject *args);
+PyObject *py_unpublish(PyObject *module, PyObject *args);
 FAST(collective);
 PyObject *py_subgroup(PyObject *module, PyObject *args);
 FAST(next_batch); FAST(respond); FAST(refuse);

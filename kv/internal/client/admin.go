@@ -18,14 +18,19 @@ type Admin struct{ server *connection }
 
 // DialAdmin connects to a server of the member's job. The caller closes the result.
 func DialAdmin(ctx context.Context, m *control.Member, rank int, at wire.ServerAddr) (Admin, error) {
-	c := &Client{Process: m.Process}
-	s := c.addServer(rank)
-	a := &attempt{server: s, opened: new(wire.Opened)}
 	hello := wire.Hello{To: wire.Server, From: wire.Client, Server: at.ID}
 	if m.Role == wire.Server {
 		hello.From = wire.Server
 	}
-	peer, err := m.DialServer(ctx, at, fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
+	return dialOne(ctx, m, rank, at, fabric.DialOptions{Name: fmt.Sprint("server ", rank), Info: wire.JSON(hello), Control: true})
+}
+
+func dialOne(ctx context.Context, m *control.Member, rank int, at wire.ServerAddr, opts fabric.DialOptions) (Admin, error) {
+	c := &Client{Process: m.Process}
+	s := c.addServer(rank)
+	a := &attempt{server: s, opened: new(wire.Opened)}
+	opts.Handler = a
+	peer, err := m.DialServer(ctx, at, opts)
 	if err != nil {
 		return Admin{}, err
 	}
@@ -61,7 +66,7 @@ func (a Admin) Order(ctx context.Context, order wire.Order) (o wire.Outcome, err
 
 // Keys gives take every tensor that the server knows, a page at a time, and returns its tables.
 func (a Admin) Keys(ctx context.Context, take func([]wire.Entry)) (map[string]wire.TableEntry, error) {
-	if err := a.server.client.readTensors(ctx, wire.Request{Flags: wire.FlagAll}, take); err != nil {
+	if err := a.server.client.readTensors(ctx, wire.Request{Flags: wire.FlagAll}, "", take); err != nil {
 		return nil, err
 	}
 	return a.server.client.Tables(ctx)

@@ -289,7 +289,7 @@ func (k *call) interrupted(why error) error {
 func (k *call) recycle() {
 	c := k.client
 	for _, r := range k.requests {
-		r.src.Memory, r.dst.Memory, r.result, r.payload, r.from, r.to, r.listed, r.key = nil, nil, nil, nil, nil, nil, nil, ""
+		r.src.Memory, r.dst.Memory, r.result, r.payload, r.from, r.to, r.listed, r.answer, r.key = nil, nil, nil, nil, nil, nil, nil, nil, ""
 		c.requests.Put(r)
 	}
 	k.requests, k.located, k.holder.Keys, k.traces, k.tx, k.copies = container.Emptied(k.requests), container.Emptied(k.located), container.Emptied(k.holder.Keys), nil, nil, nil

@@ -129,10 +129,10 @@ func (c *Client) Stat(ctx context.Context, scope Scope, key string) (tensor.Info
 }
 
 // readPages gives take each page of every server's listing.
-func (c *Client) readPages(ctx context.Context, op wire.Op, header wire.Request, take func(page []byte) error) error {
+func (c *Client) readPages(ctx context.Context, op wire.Op, header wire.Request, prefix string, take func(page []byte) error) error {
 	for _, s := range c.servers {
 		for header.Seq = 0; ; {
-			answers, err := c.lookUp(ctx, op, question{server: s, header: header})
+			answers, err := c.lookUp(ctx, op, question{server: s, key: prefix, header: header})
 			if err != nil {
 				return err
 			}
@@ -152,8 +152,8 @@ func (c *Client) readPages(ctx context.Context, op wire.Op, header wire.Request,
 	return nil
 }
 
-func (c *Client) readTensors(ctx context.Context, header wire.Request, take func([]wire.Entry)) error {
-	return c.readPages(ctx, wire.List, header, func(page []byte) error {
+func (c *Client) readTensors(ctx context.Context, header wire.Request, prefix string, take func([]wire.Entry)) error {
+	return c.readPages(ctx, wire.List, header, prefix, func(page []byte) error {
 		entries, err := wire.ParseEntries(page)
 		take(entries)
 		return err
@@ -167,7 +167,7 @@ func (c *Client) List(ctx context.Context, scope Scope) ([]tensor.Info, error) {
 
 // list gives either the tensors that hold metadata, or the others.
 func (c *Client) list(ctx context.Context, scope Scope, metadata bool) (infos []tensor.Info, _ error) {
-	err := c.readTensors(ctx, scope.reads(), func(entries []wire.Entry) {
+	err := c.readTensors(ctx, scope.reads(), "", func(entries []wire.Entry) {
 		for _, e := range entries {
 			if wire.IsMetadata(e.Key) == metadata {
 				infos = append(infos, tensor.Info{Key: e.Key, DType: e.DType, Shape: e.Shape})
@@ -185,7 +185,7 @@ func (c *Client) list(ctx context.Context, scope Scope, metadata bool) (infos []
 // Tables returns every table by its key, with the rows of all servers added up.
 func (c *Client) Tables(ctx context.Context) (map[string]wire.TableEntry, error) {
 	found := map[string]wire.TableEntry{}
-	return found, c.readPages(ctx, wire.Tables, wire.Request{}, func(page []byte) error {
+	return found, c.readPages(ctx, wire.Tables, wire.Request{}, "", func(page []byte) error {
 		for line := range bytes.Lines(page) {
 			var e wire.TableEntry
 			if json.Unmarshal(line, &e) != nil || e.Width < 1 || e.Width > wire.MaxWidth {

@@ -45,6 +45,9 @@ type Client struct {
 	// Placement is set by Join.
 	Placement wire.Placement
 
+	// Control, if set before Join, keeps the connections on TCP, where they pin nothing.
+	Control bool
+
 	roundTimeout time.Duration
 
 	mu       sync.Mutex

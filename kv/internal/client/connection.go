@@ -50,7 +50,8 @@ type request struct {
 	// These say what it is, so that it can be sent in each attempt.
 	head     wire.Request
 	from, to []byte
-	listed   []byte   // ids or keys
+	listed   []byte   // ids, keys or a selection
+	answer   []byte   // for the reply to an Extract
 	gpu      core.GPU // that to lies on, or nil
 	onGPU    bool     // from or to does
 	witness  bool     // it is sent only if the key turns out to be new
@@ -122,6 +123,8 @@ func (s *connection) lend(r *request, header wire.Request) error {
 		s.suspend(r)
 		return nil
 	case header.Flags.Has(wire.FlagGivenUp|wire.FlagBare|wire.FlagLanded) || !header.Op.Moves():
+	case header.Op == wire.Extract:
+		r.dst.Memory, r.result = r.to, r.answer
 	case !header.Op.Rows() && len(r.landed) == 0 && s.fitsInline(r, header.Size):
 		inline, r.payload, r.result = int(header.Size), r.from, r.to
 		if header.Op.Gives() {

@@ -17,7 +17,7 @@ func (c *Client) ListMetadata(ctx context.Context, scope Scope) ([]tensor.Info, 
 
 // OnlyMetadata returns the keys of the metadata if no other tensor is stored. It stops at the first other, so it is quick in a large store.
 func (c *Client) OnlyMetadata(ctx context.Context, scope Scope) (keys []string, _ error) {
-	err := c.readPages(ctx, wire.List, scope.reads(), func(page []byte) error {
+	err := c.readPages(ctx, wire.List, scope.reads(), "", func(page []byte) error {
 		entries, err := wire.ParseEntries(page)
 		for _, e := range entries {
 			if !wire.IsMetadata(e.Key) {

@@ -95,7 +95,7 @@ func (s *connection) connect(ctx context.Context) error {
 	list := c.Member.View().Servers.List
 	at := list[min(s.rank, len(list)-1)]
 	hello := wire.Hello{To: wire.Server, From: c.Role, Rank: c.Placement.GroupRank(), Server: at.ID}
-	peer, err := c.Member.DialServer(ctx, at, fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", s.rank), Info: wire.JSON(hello)})
+	peer, err := c.Member.DialServer(ctx, at, fabric.DialOptions{Handler: a, Name: fmt.Sprint("server ", s.rank), Info: wire.JSON(hello), Control: c.Control})
 	if err != nil {
 		return err
 	}

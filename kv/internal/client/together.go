@@ -6,8 +6,10 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/session"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
@@ -141,10 +143,7 @@ func (k *call) stageIn(t *transaction) {
 
 // Snapshot takes one of the whole store, and returns its name. The caller releases it.
 func (c *Client) Snapshot(ctx context.Context) (uint64, error) {
-	c.mu.Lock()
-	c.seq++
-	name := c.seq
-	c.mu.Unlock()
+	name := c.newHold()
 	l := checkpoint.Leader{Servers: len(c.servers), Ask: func(ctx context.Context, rank int, order wire.Order) (wire.Outcome, error) {
 		return Admin{c.servers[rank]}.Order(ctx, order)
 	}}
@@ -153,6 +152,31 @@ func (c *Client) Snapshot(ctx context.Context) (uint64, error) {
 		c.Release(name)
 	}
 	return name, err
+}
+
+// newHold returns a name for one.
+func (c *Client) newHold() uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.seq++
+	return c.seq
+}
+
+// leastTries is how often Retry calls its function, if that takes longer than the peer timeout.
+const leastTries = 3
+
+// Retry calls attempt until its error does not match [wire.ErrAgain], for the peer timeout.
+func (c *Client) Retry(ctx context.Context, attempt func() error) error {
+	var deadline time.Time
+	for pauses, tries := (backoff.Backoff{Min: time.Millisecond, Max: time.Second}), 1; ; tries++ {
+		err := attempt()
+		if tries == 1 {
+			deadline = time.Now().Add(c.PeerTimeout)
+		}
+		if !errors.Is(err, wire.ErrAgain) || errors.Is(err, wire.ErrPartial) || tries >= leastTries && time.Now().After(deadline) || pauses.Sleep(ctx) != nil {
+			return err
+		}
+	}
 }
 
 // Release ends a snapshot. It does not wait for the servers.

@@ -31,6 +31,16 @@ func (p *Process) Reachable(ctx context.Context, listen string) string {
 	return ":" + port
 }
 
+// Host is the same for the processes that can share memory: those of one kernel and one network namespace.
+func Host() string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without /proc, the name has to do.
+	namespace, _ := os.Readlink("/proc/self/ns/net")
+	if len(boot) == 0 {
+		namespace, _ = os.Hostname()
+	}
+	return strings.TrimSpace(string(boot)) + namespace
+}
+
 const rdmaClassDir = "/sys/class/infiniband"
 
 // HostAddrs lists the addresses at which other hosts may reach this one. The first is route, unless that is

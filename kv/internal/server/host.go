@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/kv/internal/client"
 	"github.com/pinion-ps/pinion/kv/internal/membership"
 	"github.com/pinion-ps/pinion/kv/internal/session"
@@ -46,6 +47,24 @@ func (h storageHost) WantCheckpoint() bool {
 	default:
 	}
 	return !h.saveFailed.Load()
+}
+
+// sweep tries until it has succeeded, and then calls done on the first loop.
+func (s *Server) sweep(name string, done func()) {
+	s.Spawn(func() {
+		select {
+		case <-s.serving:
+		case <-s.Life.Done():
+		}
+		for pauses := (backoff.Backoff{Min: 10 * time.Millisecond, Max: s.PeerTimeout / 8}); s.Life.Err() == nil; _ = pauses.Sleep(s.Life) {
+			err := s.cfg.Sweep(s.Life, name)
+			if err == nil {
+				s.Node.Run(done)
+				return
+			}
+			s.Logger.Debug("an unfinished version could not be removed yet", "name", name, "cause", err)
+		}
+	})
 }
 
 // A question waits for another server's answer.

@@ -56,6 +56,7 @@ func (s *Server) describe() wire.ServerReport {
 	if s.Exchanges != nil {
 		s.Exchanges.AddTraffic(r.Traffic)
 	}
+	r.Names = s.versions.Report()
 	r.Waits, r.Waiting = s.waits()
 	r.Slowest = slices.DeleteFunc(slices.Clone(s.rounds.Lags), func(l wire.Lag) bool { return l.Time == 0 })
 	slices.SortFunc(r.Slowest, func(a, b wire.Lag) int { return cmp.Compare(b.Time, a.Time) })

@@ -4,11 +4,12 @@
 //
 //	service/store      pushes, pulls and optimiser steps on stored tensors
 //	service/table      rows of embedding tables
+//	service/version    published versions, and those who wait for them
 //	service/round      sums over all workers
 //	service/exchange   requests to the user's own code
 //
-// The first three move their bytes through package pipeline, which spreads the arithmetic over the
-// event loops of package loop. The first two keep them in package storage, under the transactions of package commit. The server's own state
+// The first four move their bytes through package pipeline, which spreads the arithmetic over the
+// event loops of package loop. The first three keep them in package storage, under the transactions of package commit. The server's own state
 // belongs to the first loop, which is the fabric's driver, so it needs no lock.
 package server
 
@@ -32,6 +33,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/service/round"
 	"github.com/pinion-ps/pinion/kv/internal/service/store"
 	"github.com/pinion-ps/pinion/kv/internal/service/table"
+	"github.com/pinion-ps/pinion/kv/internal/service/version"
 	"github.com/pinion-ps/pinion/kv/internal/storage"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -52,6 +54,9 @@ type Config struct {
 	Logs               bool // each commit is synced to the data folder
 	CheckpointInterval time.Duration
 	KeepCheckpoints    int
+
+	// Sweep removes what the dead drafts of a name have stored, as a client of the job.
+	Sweep func(ctx context.Context, name string) error
 }
 
 // A Server is safe for concurrent use.
@@ -78,6 +83,7 @@ type Server struct {
 	waiters    []service.Waiter
 	cancellers []service.Canceller
 	rounds     *round.Service
+	versions   *version.Service
 
 	conns     map[*conn]struct{}
 	clients   map[uint64]*conn // that have opened their sessions
@@ -182,7 +188,9 @@ func (s *Server) claim(ctx context.Context, at wire.Placement) error {
 		s.Exchanges = exchange.New(s.Process)
 		exchanges = s.Exchanges
 	}
-	s.add(new(store.Service), new(table.Service), s.rounds, exchanges)
+	s.versions = version.New(s.host, s.sweep)
+	stored.Follower = s.versions
+	s.add(new(store.Service), new(table.Service), s.versions, s.rounds, exchanges)
 	s.Member.OnUpdate(func(u wire.Update) { s.Node.Run(func() { s.update(u) }) })
 	s.Node.Run(s.report)
 	return nil

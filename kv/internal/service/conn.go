@@ -145,6 +145,9 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	return q, nil
 }
 
+// Sends says how many bytes the request is sent, if that is not its length.
+func (q *Request) Sends(n int) { q.sent = int64(n) }
+
 // Keep copies the request's payload, which lasts only while its message is handled.
 func (q *Request) Keep(payload []byte) {
 	q.buffer, _ = q.Conn.Host.Pool.Alloc(len(payload)) // A full server goes on serving, from Go's memory.

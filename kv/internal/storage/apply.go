@@ -65,6 +65,7 @@ func (b *Batch) proceed() {
 	}
 	switch err := b.turn(); {
 	case err == nil:
+		s.announce(b)
 		s.Commits.Applied(&b.Tx)
 	case errors.Is(err, errTurn):
 		s.host.Run(b.goOn)
@@ -138,6 +139,11 @@ func (s *Store) delete(b *Batch, key string) {
 	s.lastDelete = b.Logged
 	s.clear(key)
 	if e := s.entries[key]; e != nil {
+		for _, h := range s.holds {
+			if h.covers(key) && e.table == nil && h.kept[key] == nil {
+				s.keep(h, e)
+			}
+		}
 		s.touch(e, b)
 		s.bury(e)
 		s.remove(e)

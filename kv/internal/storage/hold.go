@@ -20,6 +20,7 @@ type Hold struct {
 	kept    map[string]*Entry
 	ready   func(bool) // until it has been called
 	saving  *saving    // if it is a checkpoint's
+	only    []string   // if it is a reader's of published versions: the prefixes of their keys
 }
 
 type holdState uint8
@@ -91,10 +92,13 @@ func (s *Store) endHold(h *Hold) {
 }
 
 // pressHolds follows when a write has found no memory. The clients' snapshots that keep old values then have a while to end.
+// Readers of versions have none, since a publisher never waits for them.
 func (s *Store) pressHolds() {
 	for _, h := range s.holds {
 		h.pressed = h.saving == nil && len(h.kept) > 0
-		if h.pressed && s.breakAt.IsZero() {
+		if h.pressed && h.only != nil {
+			s.host.Run(func() { s.EndHold(h) })
+		} else if h.pressed && s.breakAt.IsZero() {
 			s.breakAt = time.Now().Add(s.patience)
 			s.host.Reschedule()
 		}
@@ -150,23 +154,27 @@ func (s *Store) awaitsCut(stamp wire.Stamp) bool {
 // touch comes before a commit changes or deletes an entry.
 func (s *Store) touch(e *Entry, b *Batch) {
 	for _, h := range s.holds {
-		if e.stamp >= h.Stamp || b.Stamp < h.Stamp || h.saving != nil && !h.saving.needs(e) || h.saving == nil && e.table != nil {
-			continue
+		if h.only == nil && e.stamp < h.Stamp && b.Stamp >= h.Stamp && (h.saving != nil && h.saving.needs(e) || h.saving == nil && e.table == nil) {
+			s.keep(h, e)
 		}
-		kept := *e
-		kept.parts = slices.Clone(e.parts)
-		for i := range kept.parts {
-			kept.parts[i].data.share()
-			kept.parts[i].state.share()
-		}
-		if t := e.table; t != nil {
-			t.owners++
-			h.saving.freeze(e)
-		}
-		h.kept[e.Key] = &kept
-		s.charge(kept.heap())
 	}
 	e.stamp, e.logged = b.Stamp, b.Logged
+}
+
+// keep gives a hold its version of an entry.
+func (s *Store) keep(h *Hold, e *Entry) {
+	kept := *e
+	kept.parts = slices.Clone(e.parts)
+	for i := range kept.parts {
+		kept.parts[i].data.share()
+		kept.parts[i].state.share()
+	}
+	if t := e.table; t != nil {
+		t.owners++
+		h.saving.freeze(e)
+	}
+	h.kept[e.Key] = &kept
+	s.charge(kept.heap())
 }
 
 func (s *Store) dropVersion(h *Hold, e *Entry) {

@@ -1,6 +1,8 @@
 package storage
 
 import (
+	"slices"
+
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
@@ -9,8 +11,14 @@ import (
 // The other servers name those keys, since each key has a witness. If the witness has gone too, the server is blind,
 // and takes every key that it does not know to be lost, until that has been set or deleted.
 type losses struct {
-	blind   bool
-	cleared map[string]struct{} // keys that a blind server has seen deleted
+	replaces bool // it has been told of some
+	blind    bool
+	cleared  map[string]struct{} // keys that a blind server has seen deleted
+}
+
+// lacks reports whether some of what was lost has not been set again.
+func (e *Entry) lacks() bool {
+	return e.lost && (e.table != nil || slices.ContainsFunc(e.parts, func(p part) bool { return p.data == nil }))
 }
 
 func (s *Store) mayBeLost(key string) bool {
@@ -51,7 +59,7 @@ func (s *Store) LoseTensors(entries []wire.Entry) {
 		l := wire.NewLayout(known.Key, size, s.servers)
 		if s.entries[known.Key] == nil && (l.Share(s.rank) > 0 || l.Home == s.rank || l.Witness() == s.rank) {
 			e := s.newTensor(known.Key, known.Spec, size)
-			e.lost = true
+			e.lost, s.replaces = true, true
 			s.insert(e, 0)
 		}
 	}

@@ -109,14 +109,18 @@ func (s *Storage) snapshotStep(c *Caller, order wire.Order, reply Reply) error {
 	switch {
 	case order.Step == wire.StepCut:
 		store.Cut(h, order.Stamp, func(ready bool) { reply(wire.Outcome{Late: !ready, Changed: store.Unsaved()}, nil) })
-	case order.Step != wire.StepPause:
+	case order.Step != wire.StepPause && (order.Step != wire.StepKeep || order.Hold == 0 || len(order.Prefixes) == 0):
 		return wire.Malformed("order")
 	case h == nil && len(c.holds) == maxHolds:
-		reply(wire.Outcome{}, core.Errorf(core.ErrLimit, "this client has %d snapshots, which is the limit", maxHolds).Fix("release some"))
+		reply(wire.Outcome{}, core.Errorf(core.ErrLimit, "this client has %d snapshots and open versions, which is the limit", maxHolds).Fix("release some"))
 	default:
 		store.EndHold(h)
 		if c.holds == nil {
 			c.holds = map[uint64]*Hold{}
+		}
+		if order.Step == wire.StepKeep {
+			c.holds[order.Hold] = store.holdVersions(order.Prefixes, func(err error) { reply(wire.Outcome{}, err) })
+			return nil
 		}
 		h = store.Pause(min(order.Patience, maxPause))
 		c.holds[order.Hold] = h

@@ -88,6 +88,9 @@ type Storage struct {
 	Store *Store
 	Saves wire.Saves
 
+	// Follower is set before the first assignment.
+	Follower Follower
+
 	loading *Store // on its way to the first loop
 	checkpoints
 }
@@ -139,6 +142,7 @@ func (s *Storage) Opened() {
 // Settled follows when a server that replaces another has been told what that held.
 func (s *Storage) Settled() {
 	s.State.Unsettled = false
+	s.Store.follow(s.Follower)
 	s.Host.Changed()
 }
 
@@ -192,6 +196,7 @@ func (s *Storage) install(a wire.Assignment, l loaded) {
 	s.Store, s.loading, l.loading = l.Store, nil, false
 	s.State = State{Origin: a.Origin, Latest: a.Checkpoint, Log: l.log, Unsettled: l.unsettled || a.Replaces}
 	l.account()
+	l.follow(s.Follower)
 	now := time.Now()
 	l.Commits.Restarted(now)
 	for _, b := range l.undecided {

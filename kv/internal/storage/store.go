@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -57,6 +58,8 @@ type Store struct {
 	losses
 	log    *commitLog // or nil
 	wanted *placement // while another number of servers' files are read
+
+	follower Follower // nil except on the registrar
 }
 
 // An Entry is this server's share of one key: parts of a tensor, or rows of a table. A witness has one with no part.
@@ -215,9 +218,9 @@ func (s *Store) page(cursor uint64, h *Hold, describe func(*Entry, []byte) []byt
 }
 
 // Tensors returns a page of the tensors whose home is this server, or with all of every one that it knows; see [wire.List].
-func (s *Store) Tensors(cursor uint64, h *Hold, all bool) []byte {
+func (s *Store) Tensors(cursor uint64, h *Hold, prefix string, all bool) []byte {
 	return s.page(cursor, h, func(e *Entry, b []byte) []byte {
-		if e.table != nil || !all && wire.Home(e.Key, s.servers) != s.rank {
+		if e.table != nil || !strings.HasPrefix(e.Key, prefix) || !all && (wire.IsVersion(e.Key) && prefix == "" || wire.Home(e.Key, s.servers) != s.rank) {
 			return b
 		}
 		return e.Append(b)
@@ -324,10 +327,10 @@ func (s *Store) Describe(r *wire.ServerReport, most int) {
 		r.LogBytes = s.log.bytes
 	}
 	for _, e := range s.entries {
-		if wire.IsMetadata(e.Key) {
+		if wire.IsMetadata(e.Key) || leafless(e.Key) {
 			continue
 		}
-		size, home := e.size, wire.Home(e.Key, s.servers) == s.rank
+		size, home := e.size, wire.Home(e.Key, s.servers) == s.rank && !wire.IsVersion(e.Key)
 		for i := range e.parts {
 			r.Bytes += int64(len(e.parts[i].data.bytes()))
 		}
@@ -335,7 +338,7 @@ func (s *Store) Describe(r *wire.ServerReport, most int) {
 			size = t.Rows() * 4 * int64(t.Width)
 			r.Rows, r.Bytes = r.Rows+t.Rows(), r.Bytes+size
 		}
-		if e.lost && (e.table != nil || slices.ContainsFunc(e.parts, func(p part) bool { return p.data == nil })) {
+		if e.lacks() {
 			r.Lost++
 		}
 		if home {

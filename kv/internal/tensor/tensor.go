@@ -49,6 +49,16 @@ type Tensor struct {
 	ranged bool
 	offset int64
 	buffer core.Buffer
+	place  *place // if it is a slice
+}
+
+type place struct{ whole, start []int64 }
+
+// Slice returns a tensor that stands for a part of a larger one, which has the shape whole.
+// The part has t's own shape, and begins at the indexes start. Only versions take slices.
+func (t Tensor) Slice(whole, start []int64) Tensor {
+	t.place = &place{slices.Clone(whole), slices.Clone(start)}
+	return t
 }
 
 // Range returns a tensor whose Data holds only the bytes from offset on, as many
@@ -88,6 +98,15 @@ func Device(t *Tensor) core.GPU { return t.gpu }
 // Offset is where Data starts in the whole tensor, and ranged is true if Range was called.
 func Offset(t *Tensor) (offset int64, ranged bool) { return t.offset, t.ranged }
 
+// Unslice returns the arguments of Slice, and the tensor as it was before. One that is no slice is all of itself.
+func Unslice(t Tensor) (plain Tensor, whole, start []int64) {
+	if t.place == nil {
+		return t, t.Shape, make([]int64, len(t.Shape))
+	}
+	whole, start, t.place = t.place.whole, t.place.start, nil
+	return t, whole, start
+}
+
 // Check says what is wrong with a tensor that a caller has given.
 func Check(t *Tensor) error {
 	size, err := t.Size()
@@ -97,6 +116,8 @@ func Check(t *Tensor) error {
 		return err
 	case t.buffer.Len() > 0 && t.buffer.Bytes() == nil:
 		return fmt.Errorf("key %s: %w", wire.Quote(t.Key), core.ErrFreed)
+	case t.place != nil:
+		return core.Errorf(core.ErrInvalid, "key %s is a slice, which can only be published or fetched", wire.Quote(t.Key))
 	case !t.ranged && length != size:
 		return core.Errorf(core.ErrInvalid, "key %s is %v, which is %d bytes, but its data has %d", wire.Quote(t.Key), Spec(t.Info), size, length)
 	case !wire.ValidRange(size, t.offset, length):

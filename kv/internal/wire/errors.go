@@ -20,6 +20,7 @@ var (
 	ErrRegrouping  = errors.New("the workers are regrouping")
 	ErrPartial     = errors.New("the outcome is unknown: the write was applied wholly, or not at all")
 	ErrAgain       = errors.New("another attempt may succeed")
+	ErrTouched     = errors.New("the destination was touched, and may hold parts of several versions until a fetch succeeds")
 	ErrLost        = errors.New("the key was lost with its server")
 )
 
@@ -82,6 +83,15 @@ func Fail(err error) *Failure {
 	return f
 }
 
+// GivenUp is Fail for an error that ends other processes' calls too, and that those cannot mend by another attempt.
+func GivenUp(err error) *Failure {
+	f := Fail(err)
+	if f.Code &^= again; f.Code == 1 {
+		f.Code = Fail(ErrAbandoned).Code
+	}
+	return f
+}
+
 // Err decodes a failure.
 func (f *Failure) Err() error {
 	kind := core.ErrRefused
@@ -101,9 +111,12 @@ func (f *Failure) AppendCause(b []byte) []byte { return append(append(b, byte(f.
 // ParseCause decodes the payload of a Cancel, which is not empty.
 func ParseCause(b []byte) error { return (&Failure{Code: Code(b[0]), Text: string(b[1:])}).Err() }
 
-// Quote gives a key as errors print it.
+// Quote gives a key as errors print it. A version's keys go by its name.
 func Quote[K string | []byte](key K) string {
 	const most = 200
+	if name, _, _, ok := ParseVersionKey(string(key)); ok {
+		return fmt.Sprintf("%q", name)
+	}
 	if len(key) > most {
 		return fmt.Sprintf("%q...", string(key[:most]))
 	}

@@ -1,6 +1,9 @@
 package wire
 
-import "math/bits"
+import (
+	"math/bits"
+	"strings"
+)
 
 const (
 	// MaxPart and MinPart bound a part, which is a power of two. Smaller parts spread a tensor more
@@ -36,6 +39,9 @@ type Layout struct {
 
 // Home is the server that holds a key's first part. Stored checkpoints rely on it, as on all of this file.
 func Home[K string | []byte](key K, servers int) int {
+	if len(key) > len(VersionPrefix) && key[0] == VersionPrefix[0] && IsVersion(string(key)) {
+		key = key[strings.LastIndexByte(string(key), '/')+1:]
+	}
 	// FNV-1a, then a multiplication that carries the last bytes into the high bits.
 	hash := uint64(14695981039346656037)
 	for i := range len(key) {

@@ -55,6 +55,7 @@ type Order struct {
 	Hold     uint64        `json:"hold,omitempty"`
 	Patience time.Duration `json:"patience,omitempty"`
 	Stamp    Stamp         `json:"stamp,omitempty"`
+	Prefixes [][]byte      `json:"prefixes,omitempty"`
 
 	Checkpoint CheckpointID `json:"checkpoint,omitzero"`
 	Time       time.Time    `json:"time,omitzero"`
@@ -71,6 +72,7 @@ type Step string
 const (
 	StepPause Step = "pause"
 	StepCut   Step = "cut"
+	StepKeep  Step = "keep" // in place of those two: hold only the versions whose keys have the Prefixes
 
 	StepTake   Step = "take" // from a client: lead a checkpoint
 	StepLock   Step = "lock"
@@ -115,6 +117,7 @@ type ServerReport struct {
 	Checkpoint uint64             `json:"checkpoint,omitempty"`
 	LogBytes   int64              `json:"log_bytes,omitempty"` // since the last checkpoint
 	Lost       int                `json:"lost,omitempty"`      // keys of which it lacks what its predecessor held
+	Names      []NameReport       `json:"names,omitempty"`
 	Saves      Saves              `json:"saves,omitzero"`
 	Pool       mempool.Stats      `json:"pool"`
 	Transport  fabric.Stats       `json:"transport"`

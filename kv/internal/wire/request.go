@@ -64,6 +64,7 @@ const (
 	Pull                   // has a destination
 	PushRows               // as Push, with the ids as the payload
 	PullRows               // as Pull, with the ids as the payload
+	Extract                // has a destination; the payload is a Selection of a version that the hold Stamp keeps, and the reply Extracted
 	Round                  // has both
 	Send                   // a tensor that an exchange sends, as for Push
 	Receive                // a tensor that an exchange waits for, as for Pull; these follow those sent
@@ -74,8 +75,9 @@ const (
 	Abort                  // drops a transaction
 	Release                // ends the snapshot Stamp
 	Stat                   // the reply is the key's Entry, or empty
-	List                   // the reply is the next cursor, and the entries from the cursor Seq on
+	List                   // the reply is the next cursor, and the entries from the cursor Seq on; with a key, those of versions that start so
 	Tables                 // as List, with a TableEntry in JSON on each line
+	Consult                // the payload is a Query, and the reply an Answer
 	Missing                // the reply has a byte for each worker, which is 1 if round Seq of the key waits for it
 	Forget                 // leaves the worker's count of the key's rounds, Seq, with the key's home server
 	Recall                 // the reply is that count, or 0
@@ -113,7 +115,9 @@ func (op Op) Collective() bool { return op >= Round && op <= Receive }
 func (op Op) Gives() bool { return op.Pushes() || op == Round || op == Send }
 
 // Takes is true if the request has a destination.
-func (op Op) Takes() bool { return op == Pull || op == PullRows || op == Round || op == Receive }
+func (op Op) Takes() bool {
+	return op == Pull || op == PullRows || op == Extract || op == Round || op == Receive
+}
 
 // Flags modify a request.
 type Flags uint32
@@ -307,7 +311,7 @@ func (r *Request) Measure() bool {
 	case r.Op.Rows():
 		return r.DType == dtype.Float32 && len(r.Shape) == 2 && r.Shape[0] <= MaxRows && r.Shape[1] >= 1 && r.Shape[1] <= MaxWidth &&
 			r.Size <= MaxPart && r.Offset == 0 && r.Length == r.Size
-	case r.Steps() && r.DType != dtype.Float32:
+	case r.Op == Extract && (r.Size == 0 || r.Size > MaxPart), r.Steps() && r.DType != dtype.Float32:
 		return false
 	}
 	return ValidRange(r.Size, r.Offset, r.Length)

@@ -34,6 +34,7 @@ from ._native import Tensor
 from ._node import Stats
 from ._service import Request, Responder, Scheduler, Server
 from ._table import SGD, Adagrad, Adam, Table
+from ._versions import Slice, Version
 
 __all__ = [
     "SGD",
@@ -62,6 +63,7 @@ __all__ = [
     "RollbackError",
     "Scheduler",
     "Server",
+    "Slice",
     "Stats",
     "Table",
     "Tensor",
@@ -69,6 +71,7 @@ __all__ = [
     "Trace",
     "UnavailableError",
     "UnknownKeyError",
+    "Version",
     "Worker",
     "alloc",
     "copy",

@@ -5,14 +5,15 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Concatenate, NamedTuple, ParamSpec, TypeAlias
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from . import _native
+from . import _native, _versions
 from ._arrays import After, Array
 from ._errors import Error
 from ._handle import Handle, Trace, unpack
 from ._node import Lease, Member, Node, Setting
 from ._table import INITS, Optimizer, Table, _Rule, as_ids, rows_for
+from ._versions import Version
 
 Named: TypeAlias = Mapping[str, Array] | Iterable[tuple[str, Array]]
 """Tensors with their keys."""
@@ -39,6 +40,7 @@ class _Transaction:
 
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def _write_rows(node: int, table: Table, how: bool | _Rule, ids: Array, rows: Array, timeout: float | None, later: Lease | bool) -> object:
@@ -94,7 +96,7 @@ class Client(Node):
         transaction = self._transactions and self._transactions.get(get_ident())
         return transaction.node if transaction else self._node
 
-    def _write(self, call: Callable[Concatenate[int, _P], object], /, *args: _P.args, **kwargs: _P.kwargs) -> object:
+    def _write(self, call: Callable[Concatenate[int, _P], _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Make a call that writes. In a transaction, even arguments that never reach the library fail the commit."""
         transaction = self._transactions and self._transactions.get(get_ident())
         if not transaction:
@@ -161,6 +163,56 @@ class Client(Node):
     def delete(self, *keys: str, timeout: float | None = None) -> None:
         """Remove tensors and tables, with their optimisers' state. A key that is not stored is no error."""
         self._write(_native.delete, [(key, b"") for key in keys], timeout)
+
+    def publish(
+        self,
+        name: str,
+        tensors: Named,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        keep: int = 2,
+        rank: int = 0,
+        ranks: int = 1,
+        tag: object = None,
+        join_timeout: float = 0,
+        after: After = None,
+        timeout: float | None = None,
+    ) -> Version:
+        """Store tensors as the next version of a name, and keep the last `keep`. The values of `metadata` are whatever JSON holds.
+
+        Several `ranks` may publish one version, each with its own tensors or `Slice`s. They give the same `tag`, such as the step,
+        and wait for each other for `join_timeout`, or else for the client's.
+        """
+        how = name, _versions.encode(metadata or {}), keep or -1, rank, ranks or -1, "" if tag is None else str(tag), join_timeout
+        return self._write(_versions.publish, how, tensors, after, timeout)
+
+    def fetch(
+        self,
+        name: str,
+        tensors: Named | None = None,
+        *,
+        after: int | None = None,
+        version: int | None = None,
+        subset: bool = False,
+        timeout: float | None = None,
+    ) -> Version:
+        """Fill tensors or `Slice`s from the newest version, from `version`, or from the newest once there is one later than `after`.
+
+        They must have its keys, unless `subset` is set. Without any, the result's `tensors` has new ones: PyTorch's if that
+        has been imported, and otherwise NumPy's. An error's `touched` says whether the tensors may have changed.
+        """
+        want = _versions.want(name, version, after, subset)
+        if tensors is None:
+            return _versions.fetch_new(self._node, want, timeout)
+        return _versions.fetch(self._node, want, tensors, timeout)
+
+    def versions(self, *, timeout: float | None = None) -> list[Version]:
+        """List the versions that are kept, by name and then by number, without their metadata."""
+        return [_versions.described(each) for each in json.loads(_native.versions(self._node, timeout))]
+
+    def unpublish(self, name: str, *, timeout: float | None = None) -> None:
+        """Remove every version of a name. If it is used again, its numbers go on from the last."""
+        self._write(_native.unpublish, name, timeout)
 
     def checkpoint(self, *, timeout: float | None = None) -> int:
         """Have the servers write a checkpoint, and give its version. It holds every write that had finished."""

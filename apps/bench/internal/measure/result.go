@@ -48,6 +48,13 @@ type Result struct {
 	Max             float64 `json:"max_us,omitempty"`
 	CheckpointBytes int64   `json:"checkpoint_bytes,omitempty"`
 
+	// For a version: how long the publisher was held up, how long one copy of its tensors takes, how long
+	// after its call had returned the last reader had the version open, and the bytes that a reader received.
+	Publish    float64 `json:"publish_us,omitempty"`
+	Copy       float64 `json:"memcpy_us,omitempty"`
+	Wake       float64 `json:"wake_us,omitempty"`
+	MovedBytes int64   `json:"moved_bytes,omitempty"`
+
 	*Versus
 }
 

@@ -48,6 +48,9 @@ func (r Result) Notes() string {
 	if r.Max > 0 {
 		text += fmt.Sprintf("; the longest write took %s µs while %s were saved", number(r.Max), size(r.CheckpointBytes))
 	}
+	if r.Publish > 0 {
+		text += fmt.Sprintf("; the publish took %s µs, or %.2f × memcpy; a reader began %s µs later, and received %s", number(r.Publish), r.Publish/max(r.Copy, 0.001), number(r.Wake), size(r.MovedBytes))
+	}
 	if r.SyncPoolP50 > 0 {
 		text += fmt.Sprintf("%.2f × sync.Pool", r.P50/r.SyncPoolP50)
 	}

@@ -5,19 +5,15 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
-	"time"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/waiting"
 	"github.com/pinion-ps/pinion/core"
-	"github.com/pinion-ps/pinion/core/backoff"
-	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
@@ -96,21 +92,15 @@ func Push(ctx context.Context, cfg kv.Config, mode kv.PushMode, paths []string, 
 		return nil, err
 	}
 	defer leave(c)
-	return retry(ctx, cfg, func() (*Report, error) { return push(ctx, c, mode, in) })
+	return retry(ctx, c, func() (*Report, error) { return push(ctx, c, mode, in) })
 }
 
-// leastAttempts is how often a push or a pull is tried, if that takes longer than the peer timeout.
-const leastAttempts = 3
-
-// retry sees a transaction or a snapshot through a broken connection, or a server's restart.
-func retry(ctx context.Context, cfg kv.Config, attempt func() (*Report, error)) (*Report, error) {
-	deadline := time.Now().Add(cmp.Or(cfg.PeerTimeout, fabric.DefaultPeerTimeout))
-	for pauses, attempts := (backoff.Backoff{Min: 10 * time.Millisecond, Max: time.Second}), 1; ; attempts++ {
-		report, err := attempt()
-		if !errors.Is(err, kv.ErrAgain) || attempts >= leastAttempts && time.Now().After(deadline) || pauses.Sleep(ctx) != nil {
-			return report, err
-		}
-	}
+func retry(ctx context.Context, c *kv.Client, attempt func() (*Report, error)) (report *Report, err error) {
+	err = c.Retry(ctx, func() error {
+		report, err = attempt()
+		return err
+	})
+	return report, err
 }
 
 // push makes one attempt, as one commit.
@@ -147,7 +137,7 @@ func Pull(ctx context.Context, cfg kv.Config, key *string, output Output) (*Repo
 		return nil, err
 	}
 	defer leave(c)
-	return retry(ctx, cfg, func() (*Report, error) { return pull(ctx, c, cfg.Logger, key, output.Path, format) })
+	return retry(ctx, c, func() (*Report, error) { return pull(ctx, c, cfg.Logger, key, output.Path, format) })
 }
 
 func pull(ctx context.Context, c *kv.Client, logger *slog.Logger, key *string, outPath string, format tensorfile.Format) (*Report, error) {

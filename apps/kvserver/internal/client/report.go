@@ -9,6 +9,8 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
+	"github.com/pinion-ps/pinion/kv"
+	"github.com/pinion-ps/pinion/kv/tensorfile"
 )
 
 // A Report says what a command moved, and how.
@@ -21,6 +23,12 @@ type Report struct {
 	// Seconds covers reading, moving and writing, but neither joining nor compressing or syncing the output.
 	Seconds float64 `json:"seconds"`
 	GBPerS  float64 `json:"gb_per_s"`
+
+	// Only publish and fetch have these.
+	Name       string            `json:"name,omitempty"`
+	Version    uint64            `json:"version,omitempty"`
+	MovedBytes *int64            `json:"moved_bytes,omitempty"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
 
 	// Only a worker has these.
 	Rank    *int `json:"rank,omitempty"`
@@ -45,6 +53,9 @@ func (r *Report) String() string {
 	if r.Rank != nil {
 		return fmt.Sprintf("worker %d of %d %s", *r.Rank, r.Workers, line)
 	}
+	if r.MovedBytes != nil {
+		return fmt.Sprintf("version %d of %q: %s; %s moved", r.Version, r.Name, line, size(*r.MovedBytes))
+	}
 	if len(r.TablesLeftOut) > 0 {
 		line += "\n" + leftOut(r.TablesLeftOut)
 	}
@@ -54,25 +65,28 @@ func (r *Report) String() string {
 func size(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
 // move runs a stream under a progress bar, and then commit if that is not nil, and measures both.
-func move(ctx context.Context, verb string, s stream.Stream, commit func(context.Context) error) (r *Report, err error) {
-	r = &Report{Keys: len(s.Entries), verb: verb}
-	for _, e := range s.Entries {
+func move(ctx context.Context, verb string, s stream.Stream, commit func(context.Context) error) (*Report, error) {
+	return measure(s.Client, verb, s.Entries, func(bar progress) (err error) {
+		s.Moved = bar.add
+		if err = s.Run(ctx); err == nil && commit != nil {
+			err = commit(ctx)
+		}
+		return err
+	})
+}
+
+func measure(c *kv.Client, verb string, entries []tensorfile.Entry, work func(progress) error) (*Report, error) {
+	r := &Report{Keys: len(entries), verb: verb}
+	for _, e := range entries {
 		r.Bytes += e.Size
 	}
 	bar := newProgress(verb, r.Bytes)
 	defer bar.clear()
-	s.Ended = func(bytes int64, err error) {
-		if err == nil {
-			bar.add(bytes)
-		}
-	}
 	start := time.Now()
-	if err = s.Run(ctx); err == nil && commit != nil {
-		err = commit(ctx)
-	}
+	err := work(bar)
 	r.Seconds = max(time.Since(start), time.Nanosecond).Seconds()
 	r.GBPerS = float64(r.Bytes) / 1e9 / r.Seconds
-	stats := s.Client.Stats()
+	stats := c.Stats()
 	r.Providers, r.PinnedPeak = stats.Providers, stats.Pool.PinnedPeak
 	return r, err
 }

@@ -27,6 +27,23 @@ type JobStatus struct {
 	Largest        []keySize      `json:"largest_keys"`
 	Slowest        []lag          `json:"slowest_workers"`
 	Waits          []wait         `json:"waiting_keys"`
+	Names          []name         `json:"versions"`
+}
+
+type name struct {
+	Name    string   `json:"name"`
+	Newest  uint64   `json:"newest"`
+	Kept    int      `json:"kept"`
+	Bytes   int64    `json:"bytes"`
+	Count   int      `json:"reader_count"`
+	Readers []reader `json:"readers"`
+}
+
+type reader struct {
+	Process string `json:"process"`
+	Version uint64 `json:"version"`
+	Behind  uint64 `json:"behind"`
+	Waiting bool   `json:"waiting"`
 }
 
 type wait struct {
@@ -110,6 +127,14 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	for _, w := range job.Waits {
 		status.Waits = append(status.Waits, wait{w.Key, w.Kind, w.Age.Seconds(), append([]int{}, w.Missing...)})
 	}
+	status.Names = []name{}
+	for _, n := range job.Names {
+		readers := []reader{}
+		for _, r := range n.Behind {
+			readers = append(readers, reader{r.Process, r.Version, n.Newest - min(r.Version, n.Newest), r.Waiting})
+		}
+		status.Names = append(status.Names, name{n.Name, n.Newest, n.Kept, n.Bytes, n.Readers, readers})
+	}
 	for _, l := range job.Slowest {
 		status.Slowest = append(status.Slowest, lag{l.Rank, l.Rounds, l.Time.Seconds()})
 	}
@@ -187,6 +212,22 @@ func (j *JobStatus) String() string {
 			rows = append(rows, fmt.Sprintf("%q\t%s\t%s", k.Key, kind(k.Table), size(k.Bytes)))
 		}
 		text += "\n\n" + columns(rows)
+	}
+	return text + j.versions()
+}
+
+func (j *JobStatus) versions() (text string) {
+	names, readers := []string{"NAME\tNEWEST\tKEPT\tSIZE\tREADERS"}, []string{"READER\tNAME\tVERSION\tBEHIND\tWAITING"}
+	for _, n := range j.Names {
+		names = append(names, fmt.Sprintf("%q\t%d\t%d\t%s\t%d", n.Name, n.Newest, n.Kept, size(n.Bytes), n.Count))
+		for _, r := range n.Readers {
+			readers = append(readers, fmt.Sprintf("%q\t%q\t%d\t%d\t%t", r.Process, n.Name, r.Version, r.Behind, r.Waiting))
+		}
+	}
+	for _, rows := range [...][]string{names, readers} {
+		if len(rows) > 1 {
+			text += "\n\n" + columns(rows)
+		}
 	}
 	return text
 }

@@ -9,13 +9,22 @@ import (
 	"strings"
 	"time"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
-// A Listing is every key, sorted.
+// A Listing is every key and every version, sorted.
 type Listing struct {
-	Keys []listed `json:"keys"`
+	Keys     []listed        `json:"keys"`
+	Versions []listedVersion `json:"versions"`
+}
+
+type listedVersion struct {
+	Name    string    `json:"name"`
+	Version uint64    `json:"version"`
+	Bytes   int64     `json:"bytes"`
+	Time    time.Time `json:"time"`
 }
 
 type listed struct {
@@ -31,7 +40,14 @@ func (l *Listing) String() string {
 	for _, k := range l.Keys {
 		rows = append(rows, fmt.Sprintf("%q\t%s\t%s\t%v\t%s", k.Key, kind(k.Table), k.DType, k.Shape, size(k.Bytes)))
 	}
-	return columns(rows)
+	text := columns(rows)
+	if rows = []string{"NAME\tVERSION\tSIZE\tPUBLISHED"}; len(l.Versions) > 0 {
+		for _, v := range l.Versions {
+			rows = append(rows, fmt.Sprintf("%q\t%d\t%s\t%s", v.Name, v.Version, size(v.Bytes), v.Time.Format(time.RFC3339)))
+		}
+		text += "\n\n" + columns(rows)
+	}
+	return text
 }
 
 func kind(table bool) string {
@@ -41,7 +57,7 @@ func kind(table bool) string {
 	return "tensor"
 }
 
-// List gives the stored tensors and tables.
+// List gives the stored tensors, tables and versions.
 func List(ctx context.Context, cfg kv.Config) (*Listing, error) {
 	c, err := visit(ctx, cfg)
 	if err != nil {
@@ -52,8 +68,15 @@ func List(ctx context.Context, cfg kv.Config) (*Listing, error) {
 	if err != nil {
 		return nil, err
 	}
+	versions, err := c.Versions(ctx)
+	if err != nil {
+		return nil, err
+	}
 	tables, err := c.Tables(ctx)
-	l := &Listing{Keys: []listed{}}
+	l := &Listing{Keys: []listed{}, Versions: []listedVersion{}}
+	for _, v := range versions {
+		l.Versions = append(l.Versions, listedVersion{v.Name, v.Number, v.Bytes, v.Time})
+	}
 	for _, info := range infos {
 		bytes, _ := info.Size() // It is stored, and so valid.
 		l.Keys = append(l.Keys, listed{info.Key, false, info.DType.String(), append([]int64{}, info.Shape...), bytes})
@@ -72,7 +95,17 @@ type Deletion struct {
 
 func (d Deletion) String() string { return fmt.Sprintf("deleted %q", d.Key) }
 
-// Delete refuses a key that is not stored, which is most likely misspelt.
+// Unpublish deletes all versions of a name.
+func Unpublish(ctx context.Context, cfg kv.Config, name string) (Deletion, error) {
+	c, err := visit(ctx, cfg)
+	if err != nil {
+		return Deletion{}, err
+	}
+	defer leave(c)
+	return Deletion{name}, c.Unpublish(ctx, name)
+}
+
+// Delete refuses a key that is not stored, which is most likely misspelt. If only versions have it as their name, it deletes those.
 func Delete(ctx context.Context, cfg kv.Config, key string) (Deletion, error) {
 	c, err := visit(ctx, cfg)
 	if err != nil {
@@ -84,6 +117,11 @@ func Delete(ctx context.Context, cfg kv.Config, key string) (Deletion, error) {
 		var tables []string
 		if tables, err = tableKeys(ctx, c); slices.Contains(tables, key) {
 			unknown = nil
+		}
+	}
+	if errors.Is(unknown, kv.ErrUnknownKey) && err == nil {
+		if err := c.Unpublish(ctx, key); !errors.Is(err, kv.ErrUnknownKey) && !errors.Is(err, core.ErrInvalid) {
+			return Deletion{key}, err
 		}
 	}
 	if errors.Is(unknown, kv.ErrLost) {

@@ -31,8 +31,8 @@ type Stream struct {
 	Start func(context.Context, ...kv.Tensor) (kv.Handle, error)
 	Round func(ctx context.Context, in, out []kv.Tensor) (kv.Handle, error)
 
-	// Ended hears how each call that started has ended, in order.
-	Ended func(bytes int64, err error)
+	// Moved hears of each call that has succeeded.
+	Moved func(bytes int64)
 }
 
 // A call owns its buffers until it has been waited for.
@@ -161,6 +161,8 @@ func (s *Stream) finish(ctx context.Context, c call) error {
 		}
 		bytes += int64(p.length)
 	}
-	s.Ended(bytes, err)
+	if err == nil {
+		s.Moved(bytes)
+	}
 	return err
 }

@@ -6,7 +6,6 @@ import (
 	"hash/crc32"
 	"net"
 	"net/netip"
-	"os"
 	"runtime"
 	"strconv"
 	"strings"
@@ -32,16 +31,6 @@ type Card struct {
 
 // maxAddrs keeps a card short on a host with many interfaces.
 const maxAddrs = 16
-
-// host is the same for the processes that can share memory: those of one kernel and one network namespace.
-func host() string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without /proc, the name has to do.
-	namespace, _ := os.Readlink("/proc/self/ns/net")
-	if len(boot) == 0 {
-		namespace, _ = os.Hostname()
-	}
-	return strings.TrimSpace(string(boot)) + namespace
-}
 
 func cores() uint32 {
 	var set unix.CPUSet
@@ -72,7 +61,7 @@ type Addresses struct{ Listen, Advertise, Interface string }
 
 // listen makes this rank's card. route, if valid, is its address on the way to rank 0.
 func (m *Mesh) listen(ctx context.Context, a Addresses, route netip.Addr, shares bool) (Card, error) {
-	card := Card{Identity: m.Node.Identity(), Host: host(), Cores: cores(), Shares: shares}
+	card := Card{Identity: m.Node.Identity(), Host: process.Host(), Cores: cores(), Shares: shares}
 	hosts, err := process.InterfaceAddrs(a.Interface)
 	if err != nil {
 		return card, err

@@ -14,6 +14,7 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/backoff"
 	"github.com/pinion-ps/pinion/core/fabric"
+	"github.com/pinion-ps/pinion/kv/internal/process"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -62,7 +63,7 @@ func (m *Mesh) Host(ctx context.Context, a Addresses, shares bool) (Card, error)
 
 // Join introduces any other rank to rank 0. If root has no identity, rank 0 may not be listening yet.
 func (m *Mesh) Join(ctx context.Context, root Card, a Addresses, shares bool) error {
-	addrs := root.addrsFrom(host())
+	addrs := root.addrsFrom(process.Host())
 	opts := fabric.DialOptions{Handler: controlLink{m, 0}, Name: name(0), Info: m.intro(), Control: true, Others: addrs[1:], Identity: root.Identity, Remedy: reachRemedy}
 	peer, err := m.Node.Dial(ctx, addrs[0], opts)
 	for pause := (backoff.Backoff{Min: 5 * time.Millisecond, Max: 250 * time.Millisecond}); root.Identity == "" && notThereYet(err); {

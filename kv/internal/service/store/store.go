@@ -53,7 +53,7 @@ func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
 	var page []byte
 	h, err := snapshot(c, r)
 	if err == nil {
-		page = c.Host.Storage.Store.Tensors(r.Seq, h, r.Flags.Has(wire.FlagAll))
+		page = c.Host.Storage.Store.Tensors(r.Seq, h, string(r.Key), r.Flags.Has(wire.FlagAll))
 	}
 	c.ReplyAfter(c.Host.Storage.Store.Appended(), r.ID, page, err)
 	return nil

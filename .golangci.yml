@@ -93,13 +93,18 @@ linters:
             - {pkg: net, desc: the storage knows no network}
             - {pkg: github.com/pinion-ps/pinion/core/fabric, desc: the storage knows no network}
         state-machines:
-          files: ["${config-path}/kv/internal/{commit,membership,session}/**", "${config-path}/core/fabric/internal/failover/**", "!$test"]
+          files: ["${config-path}/kv/internal/{commit,membership,session,version/registry}/**", "${config-path}/core/fabric/internal/failover/**", "!$test"]
           list-mode: lax
           deny:
             - {pkg: context, desc: a state machine does not block}
             - {pkg: sync, desc: a state machine has no lock}
             - {pkg: net, desc: a state machine has no socket}
             - {pkg: os, desc: a state machine does no I/O}
+        ids:
+          files: ["${config-path}/{kv,providers,python}/**", "!$test"]
+          list-mode: lax
+          deny:
+            - {pkg: math/rand, desc: "forked processes draw the same numbers from it: use core.NewID"}
         # This holds a new provider until it has a rule like those below.
         providers:
           files: ["${config-path}/providers/**", "!${config-path}/providers/{all,shm,ibverbs,tcp,gdr,plugin}/**"]

@@ -4,7 +4,6 @@ package gdr
 
 import (
 	"encoding/binary"
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -22,7 +21,7 @@ const (
 )
 
 // self tells this process's shares from others'.
-var self = rand.Uint64()
+var self = core.NewID()
 
 // A share is an allocation, and where in it a piece starts:
 //

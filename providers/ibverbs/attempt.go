@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
 
 	"github.com/pinion-ps/pinion/core"
@@ -43,7 +42,7 @@ func (s *search) attempt(ctx context.Context, pair ports.Pair, timeout time.Dura
 // shakeHands connects l's queue pair, and waits until the peer's is connected too.
 // If l could not be made, it tells the peer why.
 func (s *search) shakeHands(ctx context.Context, l *link, failure error) error {
-	psn := rand.Uint32N(1 << 24)
+	psn := uint32(core.NewID() % (1 << 24))
 	var message []byte
 	if failure == nil {
 		message = encode(stepHello, hello{Tag: l.tag, QP: l.qp.Number, PSN: psn, MTU: uint32(l.mtu), SlotSize: uint32(l.dev.layout.slotSize)})

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"sync"
@@ -43,7 +42,7 @@ type endpoint struct {
 
 func newEndpoint(env core.Env) *endpoint {
 	return &endpoint{
-		env: env, node: env.Allocator.Budget().Node, seed: rand.IntN(1 << 20), suspects: map[addressPair]time.Time{},
+		env: env, node: env.Allocator.Budget().Node, seed: int(core.NewID() % (1 << 20)), suspects: map[addressPair]time.Time{},
 		opening: make(chan struct{}, 1), closing: make(chan struct{}),
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,7 +73,7 @@ func (e *endpoint) newLink(ctx context.Context, own []ports.Port, port ports.Por
 	if err != nil {
 		return nil, err
 	}
-	l := &link{endpoint: e, dev: d, port: port, peer: peer, tag: rand.Uint64() | 1, inbox: emptyChain, reading: emptyChain, emptied: emptyChain}
+	l := &link{endpoint: e, dev: d, port: port, peer: peer, tag: core.NewID(), inbox: emptyChain, reading: emptyChain, emptied: emptyChain}
 	if err = l.create(ctx, d.fit(s)); err != nil {
 		e.release(d)
 		return nil, err

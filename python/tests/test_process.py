@@ -94,6 +94,27 @@ def test_forks(start):
     assert run(script(source, start().address)).split() == ["works"] + ["refused"] * 6
 
 
+def test_children_of_one_parent_are_different_clients(start):
+    """Each loads the library after the fork, with the same random bytes from the kernel."""
+    source = """
+        import os, sys, pinion
+        for child in range(6):
+            if os.fork() == 0:
+                with pinion.Client(sys.argv[1]) as client:
+                    x = pinion.alloc(1)
+                    memoryview(x)[0] = 1
+                    for _ in range(200):
+                        client.push({"total": x})
+                sys.exit()
+        assert [os.wait()[1] for child in range(6)] == [0] * 6
+        with pinion.Client(sys.argv[1]) as client:
+            x = pinion.alloc(1)
+            client.pull({"total": x})
+            print(memoryview(x)[0])
+    """
+    assert run(script(source, start().address)) == "1200.0\n"
+
+
 @pytest.mark.parametrize(("ending", "error"), [("pass", pinion.PeerLeftError), ("os.kill(os.getpid(), 9)", pinion.PeerLostError)])
 def test_a_program_that_ends_without_closing(ending, error):
     source = f"""

@@ -16,13 +16,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/container"
@@ -86,7 +86,7 @@ type Client struct {
 // New returns a client that has yet to join. It owns the member's process from now on.
 // A roundTimeout, if set, limits each wait for a round.
 func New(member *control.Member, roundTimeout time.Duration) *Client {
-	c := &Client{Process: member.Process, Member: member, roundTimeout: roundTimeout, id: rand.Uint64() | 1, epoch: time.Duration(time.Now().UnixNano()) - wire.Clock()}
+	c := &Client{Process: member.Process, Member: member, roundTimeout: roundTimeout, id: core.NewID(), epoch: time.Duration(time.Now().UnixNano()) - wire.Clock()}
 	c.fenced.Mutex = &c.mu
 	return c
 }

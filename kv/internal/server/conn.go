@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -85,7 +84,7 @@ func (c *conn) open(id uint32, client uint64) {
 	c.Client, s.clients[client] = client, c
 	store := stored.Store
 	store.AddClients(1)
-	opened := wire.Opened{Session: store.Commits.Open(client, rand.Uint64()|1), Origin: stored.State.Origin, Durable: stored.Disk != nil, Loops: c.Host.Loops.Len()}
+	opened := wire.Opened{Session: store.Commits.Open(client, core.NewID()), Origin: stored.State.Origin, Durable: stored.Disk != nil, Loops: c.Host.Loops.Len()}
 	stored.Opened()
 	if !s.used {
 		s.used = true

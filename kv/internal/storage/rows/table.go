@@ -7,7 +7,6 @@ package rows
 import (
 	"encoding/binary"
 	"math"
-	"math/rand/v2"
 	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
@@ -49,7 +48,7 @@ type Table struct {
 
 // New returns an empty table, whose rows have so many float32.
 func New(pool *mempool.Pool, width int, init Init) (*Table, error) {
-	t := &Table{Width: width, Init: init, IDs: newColumn(8), Values: newColumn(4 * width), pool: pool, index: index{seed: rand.Uint64()}}
+	t := &Table{Width: width, Init: init, IDs: newColumn(8), Values: newColumn(4 * width), pool: pool, index: index{seed: core.NewID()}}
 	first, err := t.index.newSegment(pool, firstBlock, 0)
 	t.index.directory = []*segment{first}
 	return t, err

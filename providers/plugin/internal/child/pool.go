@@ -2,7 +2,6 @@ package child
 
 import (
 	"context"
-	"math/rand/v2"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -151,7 +150,7 @@ func (p *pool) register(_ context.Context, region protocol.Region) (made protoco
 		return made, err
 	}
 	// With frames, the number is also the key that peers are given, so none can be guessed or comes again.
-	made.ID = rand.Uint64()
+	made.ID = core.NewID()
 	if made.Remote = made.ID; device != (framer{}) {
 		made.Remote, made.Shift = e.Keys().Remote, address(e.mem)+e.Keys().Shift-e.base
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/box"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -41,6 +42,16 @@ func FuzzService(f *testing.F) {
 	f.Add(header(wire.Send, wire.FlagLast|wire.FlagGivenUp, 0), header(wire.Round, wire.FlagGivenUp, 1), []byte{}, uint8(0), uint16(0))
 	f.Add(header(wire.Round, wire.FlagKept, 0), header(wire.Round, wire.FlagLanded, 1), make([]byte, 16), uint8(3), uint16(8))
 	f.Add(header(wire.Share, 0, 0), header(wire.Round, wire.FlagWatched|wire.FlagInPlace, 1), []byte{}, uint8(14), uint16(8))
+	const id = "0123456789abcdef"
+	second, _ := box.New(32, []int64{2}, []int64{1}, []int64{1})
+	piece := func(op wire.Op, flags wire.Flags, id uint32, owner string) []byte {
+		return (&wire.Request{Op: op, Flags: flags, ID: id, Length: 4, Seq: 1, Spec: spec}).Append(nil, wire.VersionKey("m", owner, "k"))
+	}
+	f.Add(piece(wire.Extract, 0, 0, id), piece(wire.Extract, wire.FlagSnapshot, 1, id), (&wire.Selection{Base: id, Box: second}).Append(nil), uint8(10), uint16(4))
+	f.Add(piece(wire.Push, wire.FlagInlineIn|wire.FlagSolo|wire.FlagLast, 0, wire.IndexOwner), header(wire.Consult, 0, 1), []byte("{}  "), uint8(8), uint16(4096))
+	for _, kind := range []wire.QueryKind{wire.QueryWait, wire.QuerySource, wire.QueryMeet, wire.QueryEnd} {
+		f.Add(header(wire.Consult, 0, 0), header(wire.Cancel, 0, 0), wire.JSON(wire.Query{Kind: kind, Name: "m", Member: id, Draft: id, Tag: "t", Ranks: 2}), uint8(2), uint16(4096))
+	}
 
 	f.Fuzz(func(t *testing.T, first, second, payload []byte, how uint8, lent uint16) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)

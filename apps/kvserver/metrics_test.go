@@ -39,6 +39,26 @@ func scrape(t testing.TB, addr string) map[string]float64 {
 	return values
 }
 
+func TestMetricsKnowVersionsAndTheirReaders(t *testing.T) {
+	t.Parallel()
+	j, addr := local.newJob(t), vacantAddr(t)
+	j.services = []*process{j.start("serve --listen %s:0 --metrics %s", j.host, addr)}
+	j.meetAt(j.services[0].addr())
+	j.write("in.safetensors", ramp("a", 100, 1))
+	const name = `--name a"\b`
+	j.start("publish %s in.safetensors", name).succeeds()
+	reader := j.start("fetch %s --after 1 -o out.npz", name)
+	j.awaitReaders(1)
+	reader.signal(syscall.SIGSTOP)
+	for range 3 {
+		j.start("publish %s in.safetensors", name).succeeds()
+	}
+	got := scrape(t, addr)
+	for metric, want := range map[string]float64{"version_newest": 4, "versions_kept": 2, "version_bytes": 800, "version_readers": 1, "version_lag": 3} {
+		assert.Equal(t, want, got["pinion_"+metric+`{name="a\"\\b",rank="0",role="server"}`], metric)
+	}
+}
+
 func TestMetricsAndStatusSayWhatTheJobDid(t *testing.T) {
 	j, addr := local.newJob(t), vacantAddr(t)
 	j.services = []*process{j.start("serve --listen %s:0 --workers 2 --data data --metrics %s", j.host, addr)}

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <pinion.h>
 
@@ -62,6 +63,41 @@ static void misuse_a_group(pinion_node worker, const pinion_tensor *good) {
 	FAILS(CLOSED, pinion_call_group(NULL, sub, &barrier, NULL));
 	OK(pinion_close(sub));
 	OK(pinion_close(first));
+}
+
+static void misuse_versions(pinion_node worker, const pinion_tensor *good) {
+	pinion_publication publication = {.name = "m", .metadata = "{\"step\": 1}"};
+	const pinion_want newest = {.name = "m"}, next = {.name = "m", .wait = 1, .after = 1};
+	const pinion_slice second_half = {(int64_t[]){4}, (int64_t[]){2}}, outside = {(int64_t[]){4}, (int64_t[]){3}}, nowhere = {(int64_t[]){4}, NULL};
+	float values[2];
+	const pinion_tensor half = {.key = good->key, .data = values, .dtype = PINION_FLOAT32, .dims = 1, .shape = (int64_t[]){2}};
+	pinion_node open;
+	uint64_t version;
+	char *json;
+	FAILS(UNKNOWN_KEY, pinion_fetch(NULL, worker, &newest, good, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_publish(NULL, worker, NULL, good, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_publish(NULL, worker, &publication, good, NULL, 1, NULL, NULL));
+	publication.metadata = "{\"step\": \"1\"}";
+	FAILS(INVALID, pinion_publish(NULL, worker, &publication, NULL, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_publish(NULL, worker, &publication, &half, &nowhere, 1, NULL, NULL));
+	FAILS(INVALID, pinion_publish(NULL, worker, &publication, &half, &second_half, 1, NULL, NULL));
+	OK(pinion_publish(NULL, worker, &publication, good, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_fetch(NULL, worker, NULL, good, NULL, 1, NULL, NULL));
+	FAILS(MISMATCH, pinion_fetch(NULL, worker, &newest, &half, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_fetch(NULL, worker, &newest, &half, &outside, 1, NULL, NULL));
+	FAILS(TIMEOUT, pinion_fetch(&(pinion_context){.timeout_ns = 1000000}, worker, &next, good, NULL, 1, NULL, NULL));
+	FAILS(INVALID, pinion_open_version(NULL, worker, &newest, NULL, NULL));
+	FAILS(INVALID, pinion_versions(NULL, worker, NULL));
+	FAILS(INVALID, pinion_unpublish(NULL, worker, NULL));
+
+	OK(pinion_open_version(NULL, worker, &newest, &open, NULL));
+	OK(pinion_unpublish(NULL, worker, "m"));
+	OK(pinion_fetch(NULL, open, NULL, &half, &second_half, 1, &version, &json));
+	if (version != 1 || values[0] != 3 || values[1] != 4 || !strstr(json, "\"step\""))
+		exit(printf("fetched %g, %g of %s\n", values[0], values[1], json));
+	free(json);
+	OK(pinion_close(open));
+	FAILS(CLOSED, pinion_fetch(NULL, open, NULL, good, NULL, 1, NULL, NULL));
 }
 
 int main(void) {
@@ -153,6 +189,7 @@ int main(void) {
 	OK(pinion_wait(NULL, call));
 	FAILS(INVALID, pinion_wait(NULL, call));
 
+	misuse_versions(worker, &good);
 	misuse_a_group(worker, &good);
 
 	OK(pinion_close(worker));

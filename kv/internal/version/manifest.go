@@ -105,7 +105,7 @@ type slice struct {
 // newSlice checks a tensor. One that is streamed has no data.
 func newSlice(t tensor.Tensor, streamed bool) (s slice, err error) {
 	s.Tensor, s.whole.Shape, s.Start = tensor.Unslice(t)
-	s.whole.Key, s.whole.DType, s.region.Shape = t.Key, t.DType, t.Shape
+	s.whole.Key, s.whole.DType, s.Shape = t.Key, t.DType, t.Shape
 	if _, err = s.whole.Size(); err != nil {
 		return s, err
 	}

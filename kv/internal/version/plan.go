@@ -56,7 +56,7 @@ func (m *Manifest) reads(wanted []slice, indexes []int) ([]*read, error) {
 			}
 			shape, inPiece, inSlice := p.common(s.region)
 			from, whole := box.New(s.DType.Bits(), p.Shape, inPiece, shape)
-			to, wholeToo := box.New(s.DType.Bits(), s.region.Shape, inSlice, shape)
+			to, wholeToo := box.New(s.DType.Bits(), s.Shape, inSlice, shape)
 			if !whole || !wholeToo {
 				return nil, core.Errorf(core.ErrInvalid, "key %s is %v, and the slices %v and %v of it do not meet between bytes", wire.Quote(s.Key), s.DType, s.region, p.region)
 			}
@@ -143,8 +143,8 @@ func (m *Manifest) match(wanted []slice, subset bool) (fill, compare []int, err 
 
 // ties reports whether two slices of one size have the same bytes in the version.
 func (m *Manifest) ties(a, b *slice) bool {
-	return a.DType == b.DType && a.region.String() == b.region.String() && slices.EqualFunc(m.find(a.Key).Pieces, m.find(b.Key).Pieces, func(p, q Piece) bool {
-		return p.Leaf == q.Leaf && p.region.String() == q.region.String()
+	return a.DType == b.DType && a.String() == b.String() && slices.EqualFunc(m.find(a.Key).Pieces, m.find(b.Key).Pieces, func(p, q Piece) bool {
+		return p.Leaf == q.Leaf && p.String() == q.String()
 	})
 }
 

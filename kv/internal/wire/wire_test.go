@@ -12,6 +12,7 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/dtype"
+	"github.com/pinion-ps/pinion/kv/internal/box"
 )
 
 func TestEveryByteHasOneServer(t *testing.T) {
@@ -126,6 +127,33 @@ func FuzzEntries(f *testing.F) {
 			again = e.Append(again)
 		}
 		require.Equal(t, string(b), string(again))
+	})
+}
+
+func FuzzVersions(f *testing.F) {
+	column, _ := box.New(32, []int64{4, 4}, []int64{0, 1}, []int64{4, 1})
+	extracted := NewExtracted(Delta, 8, 1)
+	f.Add((&Selection{Part: 8, Base: "0123456789abcdef", Box: column}).Append(nil))
+	f.Add(JSON(Query{Kind: QueryMeet, Name: "m", Member: "0123456789abcdef", Rank: 1, Ranks: 2}))
+	f.Add([]byte(VersionKey("a/b", HeadOwner, "c/d")))
+	f.Add(extracted[:])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if s, err := ParseSelection(b); err == nil {
+			again, err := ParseSelection(s.Append(nil))
+			require.NoError(t, err)
+			require.Equal(t, s, again)
+		}
+		if q, err := ParseQuery(b); err == nil && q.Kind == QueryMeet {
+			require.True(t, q.Rank >= 0 && q.Rank < q.Ranks)
+		}
+		if name, owner, leaf, ok := ParseVersionKey(string(b)); ok {
+			require.Equal(t, string(b), VersionKey(name, owner, leaf))
+		}
+		var e Extracted
+		copy(e[:], b)
+		if _, length, _, err := e.Parse(16); err == nil {
+			require.True(t, length >= 0 && length <= 16)
+		}
 	})
 }
 

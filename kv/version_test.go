@@ -331,6 +331,23 @@ func TestADifferenceIsCheckedAndSkippedWhereItIsLarge(t *testing.T) {
 	requireSame(t, next, got)
 }
 
+func TestDifferencesResumeAfterTensorsThatHaveChangedWholly(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 1, 1, kv.Config{})
+	c, got, next := j.visit(), []kv.Tensor{}, []kv.Tensor{}
+	for i := range 200 {
+		key := fmt.Sprintf("%03d", i)
+		got, next = append(got, ramp(key, 128<<10, 1.1)), append(next, ramp(key, 128<<10, float32(1.1)+float32(1-min(i/50, 1))/7))
+	}
+	j.publish(c, got...)
+	j.publish(c, next...)
+	moved := j.fetch(c, kv.Want{}, got...).Moved / (512 << 10)
+	assert.True(t, moved >= 50 && moved < 80, moved)
+	for i := range got {
+		requireSame(t, next[i], got[i])
+	}
+}
+
 func TestAVersionThatIsBeingReadStaysUntilAPublisherNeedsItsMemory(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 1, 2, kv.Config{PoolLimit: 32 << 20, PeerTimeout: time.Hour})

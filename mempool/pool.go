@@ -117,6 +117,7 @@ type Pool struct {
 	heap       int64                // counted by Account
 	freed      map[*region]struct{} // while the pool is tight, the regions that may have become unused
 	tightTicks int                  // until it stops being tight
+	spare      int64                // see Spare
 
 	waits, refusedHints int64
 	hintsLogged         []string
@@ -293,6 +294,7 @@ func (p *Pool) Close() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.serveWaiters()
+	p.spare = 0
 	p.trim(0)
 	return errors.Join(p.leaks(), p.file.Close())
 }
@@ -302,7 +304,17 @@ func (p *Pool) Close() error {
 const (
 	tendEvery = time.Second
 	idleTicks = 5
+
+	spareTicks = 600
 )
+
+// Spare has up to n bytes of unused memory stay for ten minutes, for an owner that will want them again.
+// The kernel takes several times as long to supply a page as a copy takes to fill it. At the limit they are given up all the same.
+func (p *Pool) Spare(n int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.spare = n
+}
 
 func (p *Pool) tend() {
 	defer close(p.stopped)

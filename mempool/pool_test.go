@@ -144,6 +144,19 @@ func TestSlabsGrowGeometricallyAndShrinkWhenIdle(t *testing.T) {
 	assert.Equal(t, []gap{{0, minSegment}}, (*p.segments.Load())[0].gaps)
 }
 
+func TestSpareMemoryStaysForLongerAndYieldsToTheLimit(t *testing.T) {
+	p := newPool(t, Config{Limit: 8 << 20})
+	p.Spare(5 << 20)
+	for _, b := range []core.Buffer{alloc(t, p, 2<<20), alloc(t, p, 2<<20), alloc(t, p, 2<<20)} {
+		require.NoError(t, b.Free())
+	}
+	ticks(p, spareTicks)
+	assert.Equal(t, int64(4<<20), p.Stats().Extents.Held)
+	require.NoError(t, alloc(t, p, 5<<20).Free())
+	ticks(p, spareTicks+1)
+	assert.Zero(t, p.Stats().Extents.Held)
+}
+
 func TestPlaceIsWhereThePeerFindsIt(t *testing.T) {
 	p := newPool(t, Config{})
 	alloc(t, p, minSegment)

@@ -65,6 +65,7 @@ func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
 
 // trim gives up the regions that it has found unused this many times in a row.
 func (p *Pool) trim(ticks int) {
+	spare := p.spare
 	for r := range p.regions {
 		if uses, unused := r.unused(); !unused || uses != r.uses {
 			r.uses, r.idleTicks = uses, 0
@@ -72,7 +73,12 @@ func (p *Pool) trim(ticks int) {
 				continue
 			}
 		}
-		if r.idleTicks++; r.idleTicks > ticks {
+		r.idleTicks++
+		switch size := int64(len(r.mem)); {
+		case r.idleTicks <= ticks:
+		case r.idleTicks <= spareTicks && size <= spare:
+			spare -= size
+		default:
 			p.retire(r)
 		}
 	}

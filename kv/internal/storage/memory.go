@@ -81,6 +81,7 @@ type memory struct {
 	stored   int64 // of that, by the present values
 	promised int64 // what stored will grow by when the writes that have been checked are applied
 	clients  int64
+	versions int64 // of stored, by the blocks of published versions
 	payload  int64 // the bytes of the present values and their state
 
 	heap, accounted      int64 // of used, what lies in Go's heap, and what the pool has been told of that
@@ -213,7 +214,7 @@ func (s *Store) tidy() {
 // usable is the limit less the slack.
 func (s *Store) usable() int64 { return s.limit - s.limit/16 }
 
-// countShare follows the largest tensor, to within a factor of two. n is 1 or -1.
+// countShare follows the largest tensor, to within a factor of two, and the cost of versions. n is 1 or -1.
 func (s *Store) countShare(e *Entry, n int64) {
 	cost := s.shareCost(e.layout(s.servers))
 	l := &s.largest[bits.Len64(uint64(cost))]
@@ -221,6 +222,11 @@ func (s *Store) countShare(e *Entry, n int64) {
 		l.most = 0
 	}
 	l.tensors, l.most = l.tensors+n, max(l.most, cost)
+	if wire.IsVersion(e.Key) {
+		// The next version goes where the last but one lay, however long the trainer takes over it.
+		s.versions += n * cost
+		s.pool.Spare(s.versions)
+	}
 }
 
 // shareCost is that of this server's blocks of a tensor.

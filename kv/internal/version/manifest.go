@@ -1,6 +1,7 @@
 package version
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/sha256"
 	"encoding/json"
@@ -8,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"unicode/utf8"
 
 	"github.com/pinion-ps/pinion/core"
@@ -257,8 +259,38 @@ func (m *Manifest) find(key string) *Entry {
 	return nil
 }
 
-// parseManifest checks all but the cover, which a share lacks.
-func parseManifest(text []byte) (m *Manifest, err error) {
+// lastList is the last list of tensors that was parsed. A model's is the same in every version, and takes a millisecond to parse for each 200 tensors.
+var lastList atomic.Pointer[list]
+
+type list struct {
+	text    []byte // from tensorsField to the manifest's end
+	tensors []Entry
+}
+
+const tensorsField = `,"tensors":`
+
+// parseManifest checks all but the cover, which a share lacks. The caller must not change its tensors.
+func parseManifest(text []byte) (*Manifest, error) {
+	if last := lastList.Load(); last != nil {
+		if head, same := bytes.CutSuffix(text, last.text); same {
+			m, err := decode(slices.Concat(head, []byte("}")))
+			if err == nil {
+				m.Tensors = last.tensors
+			}
+			return m, err
+		}
+	}
+	m, err := decode(text)
+	if err != nil {
+		return nil, err
+	}
+	if tail := slices.Concat([]byte(tensorsField), wire.JSON(m.Tensors), []byte("}")); bytes.HasSuffix(text, tail) {
+		lastList.Store(&list{tail, m.Tensors})
+	}
+	return m, nil
+}
+
+func decode(text []byte) (m *Manifest, err error) {
 	if json.Unmarshal(text, &m) != nil || m == nil || m.Format != format {
 		return nil, core.Errorf(core.ErrVersion, "its manifest is not of format %d", format).Fix("use the release of Pinion that published it")
 	}

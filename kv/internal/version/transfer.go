@@ -25,6 +25,10 @@ const (
 
 	// probes is how many items show which version a destination holds.
 	probes = 8
+
+	// A delta that turns out too large has cost a copy at each end. After so many in a row, only one item in retryEvery asks for one.
+	maxMisses  = 16
+	retryEvery = 8
 )
 
 // A transfer moves the items of one plan into a destination.
@@ -40,6 +44,7 @@ type transfer struct {
 	queue  []order
 	flying []*batch
 	room   []byte // for the old bytes of one item
+	misses int    // items since the last that came as a delta
 }
 
 // An order is an item that has yet to come.
@@ -166,7 +171,7 @@ func (t *transfer) start(ctx context.Context) (err error) {
 	for bytes := 0; len(t.queue) > 0 && relayed(t.queue[0]) == b.relayed && bytes < batchBytes && len(b.orders) < batchItems; t.queue = t.queue[1:] {
 		o, base, buffer := t.queue[0], t.base, relay.Buffer{}
 		it := &t.items[o.item]
-		if o.raw {
+		if o.raw || t.misses >= maxMisses && o.item%retryEvery != 0 {
 			base = ""
 		}
 		// Another reader is never lent the destination: if it stalls, it may write there long after this fetch has ended.
@@ -242,7 +247,8 @@ func (t *transfer) deliver(o order, x *client.Extract, buffer *relay.Buffer, rel
 	}
 	p, inPlace, targets := x.To, buffer.Bytes == nil, it.targets
 	t.Moved, t.touched = t.Moved+int64(length), true
-	if encoding == wire.Delta {
+	if t.misses++; encoding == wire.Delta {
+		t.misses = 0
 		if p, inPlace = t.old(it); p == nil || !delta.Apply(p, x.To[:length], sum) {
 			return order{item: o.item, direct: true, raw: true}, nil
 		}

@@ -52,7 +52,9 @@ func benchmarkGroup(b *testing.B, provider string, ranks, size int) {
 		return groups[rank].AllReduce(b.Context(), collective.Mean, tensors[rank], tensors[rank])
 	}
 	memory, open, began := residentMemory(b), sockets(b), time.Now()
-	groups = collectivetest.Start(b, groupConfig(provider, ranks))
+	cfg := groupConfig(provider, ranks)
+	cfg.PeerTimeout = 10 * time.Minute // In the emulator, all ranks share one slow processor.
+	groups = collectivetest.Start(b, cfg)
 	joining := time.Since(began)
 	connecting := together(mean)
 	for b.Loop() {

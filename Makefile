@@ -79,8 +79,9 @@ compare-store: build
 	@tools/compare/run store
 
 compare-tables:
-	@tools/setup redis
-	PATH="$(CURDIR)/.cache/debian/usr/bin:$$PATH" go test -run '^$$' -bench 'Redis|Growth' -benchtime 1x ./apps/kvserver
+	@tools/setup redis python wheel
+	PATH="$(CURDIR)/.cache/debian/usr/bin:$$PATH" go test -run '^$$' -bench 'Redis|Stream|Growth' -benchtime 1x -timeout 0 ./apps/kvserver
+	@tools/test $@
 
 clean:
 	rm -rf bin dist .cache

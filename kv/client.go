@@ -110,11 +110,14 @@ const (
 
 	// Set replaces the stored value. The type and shape must still be the same.
 	Set
+
+	// Reset is Set that also clears the optimiser's state. It is only for rows.
+	Reset
 )
 
 func (m PushMode) flags() (wire.Flags, error) {
 	if m > Set {
-		return 0, core.Errorf(core.ErrInvalid, "%d is not a push mode", m)
+		return 0, core.Errorf(core.ErrInvalid, "%d is not a push mode of tensors", m)
 	}
 	return wire.Flags(m) * wire.FlagSet, nil
 }

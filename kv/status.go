@@ -34,6 +34,8 @@ type JobStatus struct {
 
 	// Names has up to 32 under which versions are published or awaited.
 	Names []NameStatus
+
+	Tables []TableInfo
 }
 
 // A NameStatus has a name's Newest version, how many are Kept and their Bytes, how many Readers are connected, and those that are furthest Behind.
@@ -134,7 +136,11 @@ func Status(ctx context.Context, cfg Config) (status JobStatus, err error) {
 
 func (j *JobStatus) rank(reports []wire.ServerReport) {
 	sizes, lags, waits := map[string]KeySize{}, map[int]Lag{}, map[string]Wait{}
+	tables := map[string]wire.TableEntry{}
 	for _, r := range reports {
+		for _, t := range r.Tables {
+			tables[string(t.Key)] = t.Plus(tables[string(t.Key)])
+		}
 		j.Names = append(j.Names, r.Names...)
 		for _, w := range r.Waits {
 			if key := string(w.Key); w.Age > waits[key].Age {
@@ -154,6 +160,7 @@ func (j *JobStatus) rank(reports []wire.ServerReport) {
 			}
 		}
 	}
+	j.Tables = tableInfos(tables)
 	j.Largest = slices.SortedFunc(maps.Values(sizes), func(a, b KeySize) int { return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Key, b.Key)) })
 	j.Slowest = slices.SortedFunc(maps.Values(lags), func(a, b Lag) int { return cmp.Compare(b.Time, a.Time) })
 	j.Waits = slices.SortedFunc(maps.Values(waits), func(a, b Wait) int { return cmp.Compare(b.Age, a.Age) })[:min(len(waits), wire.MaxListed)]

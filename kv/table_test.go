@@ -59,7 +59,7 @@ func TestRowsFollowAModel(t *testing.T) {
 			}
 			tables, err := client.Tables(j.ctx)
 			require.NoError(t, err)
-			assert.Equal(t, []kv.TableInfo{{Table: table, Rows: int64(len(model))}}, tables)
+			assert.Equal(t, []kv.TableInfo{{Table: table, Rows: int64(len(model)), Admissions: int64(len(model)), Bytes: tables[0].Bytes, Misses: tables[0].Misses}}, tables)
 		})
 	}
 }
@@ -105,7 +105,7 @@ func TestTablesAndTensorsKeepTheirKeys(t *testing.T) {
 	requireFailure(t, err, core.ErrLimit, "limit")
 	tables, err := c.Tables(j.ctx)
 	require.NoError(t, err)
-	assert.Equal(t, []kv.TableInfo{{Table: table, Rows: 1}}, tables)
+	assert.Equal(t, []kv.TableInfo{{Table: table, Rows: 1, Admissions: 1, Bytes: tables[0].Bytes, Misses: tables[0].Misses}}, tables)
 }
 
 func TestDeletedKeysAreGoneForEveryClient(t *testing.T) {

@@ -33,7 +33,7 @@ const RangeAlign = wire.RangeAlign
 
 // Element is the Go types that can be summed as they are.
 type Element interface {
-	float32 | float64 | int32 | int64
+	float32 | float64 | int32 | int64 | uint64
 }
 
 func typeOf[E Element]() dtype.Type {
@@ -44,6 +44,8 @@ func typeOf[E Element]() dtype.Type {
 		return dtype.Float64
 	case int32:
 		return dtype.Int32
+	case uint64:
+		return dtype.Uint64
 	}
 	return dtype.Int64
 }

@@ -51,7 +51,8 @@ func (p program) push() *cobra.Command {
 		Use: "push --scheduler ADDR [--key NAME] [--set] FILE...", Args: files(1),
 		Short: "Add a file's tensors to what is stored",
 		Long: "Adds the tensors of the files to the stored ones, as one commit. A new key takes the pushed value.\n" +
-			"If any tensor differs from its stored key in type or shape, nothing is pushed." + inputHelp,
+			"If any tensor differs from its stored key in type or shape, nothing is pushed.\n" +
+			"A file of only \"ids\" and \"values\" is a table, if pull wrote it as .safetensors or --key names the table." + inputHelp,
 		RunE: p.Action(func(ctx context.Context, args []string) error {
 			mode := kv.Add
 			if set {
@@ -70,7 +71,7 @@ func (p program) pull() *cobra.Command {
 	var output client.Output
 	cmd := &cobra.Command{
 		Use: "pull --scheduler ADDR [--key NAME] -o FILE", Args: files(0),
-		Short: "Write stored tensors to a file",
+		Short: "Write stored tensors, or a table's ids and values, to a file",
 		RunE: p.Action(func(ctx context.Context, _ []string) error {
 			return p.out().Print(client.Pull(ctx, p.Config, key.value, output))
 		}, "scheduler", "output"),

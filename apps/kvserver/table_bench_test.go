@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -98,6 +99,8 @@ func BenchmarkTableBesideRedis(b *testing.B) {
 	pooled, err := shm.Alloc("", dtype.Float32, rowBatch, rowWidth)
 	require.NoError(b, err)
 	ordinary, ids := kv.Wrap("", make([]float32, rowBatch*rowWidth)), make([]uint64, rowBatch)
+	limited := benchTable
+	limited.MaxRows, limited.ExpireAfter = rows, time.Hour
 	pull := func(c *kv.Client, into kv.Tensor) error {
 		return c.PullRows(b.Context(), benchTable, ids, kv.Values[float32](into))
 	}
@@ -106,24 +109,28 @@ func BenchmarkTableBesideRedis(b *testing.B) {
 			ids[i] = rowID(min(first+i, rows-1))
 		}
 		require.NoError(b, pull(shm, pooled))
-		require.NoError(b, shm.PushRows(b.Context(), benchTable, kv.Set, ids, kv.Values[float32](pooled)))
+		require.NoError(b, shm.PushRows(b.Context(), limited, kv.Set, ids, kv.Values[float32](pooled)))
 		require.NoError(b, peer.send("MSET", ids, pooled.Data))
 	}
 	const data = rows * rowWidth * 4
 	b.Logf("resident beyond the rows' %d MB: Pinion %.1f%%, Redis %.1f%%", data/1_000_000, 100*(memory(b, j.services[0].cmd.Process.Pid)/data-1), 100*(memory(b, peer.pid)/data-1))
 
 	ways := []struct {
-		name string
-		run  func() error
+		name  string
+		table kv.Table
+		run   func() error
 	}{
-		{"Redis MGET", func() error { return peer.get(ids, ordinary.Data) }},
-		{"shm, pool", func() error { return pull(shm, pooled) }},
-		{"shm, ordinary", func() error { return pull(shm, ordinary) }},
-		{"tcp, ordinary", func() error { return pull(tcp, ordinary) }},
+		{"Redis MGET", benchTable, func() error { return peer.get(ids, ordinary.Data) }},
+		{"shm, pool", benchTable, func() error { return pull(shm, pooled) }},
+		{"shm, ordinary", benchTable, func() error { return pull(shm, ordinary) }},
+		{"shm, cap, expiry", limited, func() error { return pull(shm, ordinary) }},
+		{"tcp, ordinary", benchTable, func() error { return pull(tcp, ordinary) }},
+		{"tcp, cap, expiry", limited, func() error { return pull(tcp, ordinary) }},
 	}
 	random, times, ratios := rand.New(rand.NewPCG(1, 2)), make([][]float64, len(ways)), make([][]float64, len(ways))
 	for turn := range turns {
 		for w, way := range ways {
+			require.NoError(b, shm.DeleteRows(b.Context(), way.table, nil))
 			var each []float64
 			for range batches {
 				for i := range ids {
@@ -142,8 +149,29 @@ func BenchmarkTableBesideRedis(b *testing.B) {
 		}
 	}
 	for w, way := range ways {
-		b.Logf("%-14s %6.0f µs, %.1f times as fast as Redis (%.1f to %.1f)", way.name, median(times[w]), median(ratios[w]), slices.Min(ratios[w]), slices.Max(ratios[w]))
+		b.Logf("%-16s %6.0f µs, %.1f times as fast as Redis (%.1f to %.1f)", way.name, median(times[w]), median(ratios[w]), slices.Min(ratios[w]), slices.Max(ratios[w]))
 	}
+}
+
+// BenchmarkStream steps 100 million ids, each once, in a table that keeps a million.
+func BenchmarkStream(b *testing.B) {
+	const all, reports = 100_000_000, 10
+	j, table := local.newJob(b, "PINION_TOKEN=test").up(1, 1), kv.Table{Key: "rows", Width: rowWidth, MaxRows: 1_000_000}
+	c, ids, gradients := j.visitOver("shm"), make([]uint64, rowBatch), make([]float32, rowBatch*rowWidth)
+	var lines []string
+	for report, next := 1, 0; report <= reports; report++ {
+		var each []float64
+		for next < report*all/reports {
+			for i := range ids {
+				ids[i], next = rowID(next), next+1
+			}
+			start := time.Now()
+			require.NoError(b, c.StepRows(b.Context(), table, kv.RowWiseAdagrad(0.1), ids, gradients))
+			each = append(each, float64(time.Since(start).Microseconds()))
+		}
+		lines = append(lines, fmt.Sprintf("%d million ids: %.0f MiB resident, %.0f µs a step", next/1_000_000, memory(b, j.services[0].cmd.Process.Pid)/(1<<20), median(each)))
+	}
+	fmt.Println(strings.Join(lines, "\n"))
 }
 
 // BenchmarkGrowth gives the cost of each key or row, which should not grow with their number.

@@ -109,6 +109,7 @@ func (w writer) server(r *wire.ServerReport) {
 	}
 	w.waits(r)
 	w.versions(r)
+	w.tables(r)
 	if !r.Durable {
 		return
 	}
@@ -129,6 +130,22 @@ func (w writer) versions(r *wire.ServerReport) {
 		put(w, "version_readers", "Connected clients that have fetched a version, or wait for one.", n.Readers, "name", n.Name)
 		if len(n.Behind) > 0 {
 			put(w, "version_lag", "How many versions the last of those is behind.", n.Newest-min(n.Behind[0].Version, n.Newest), "name", n.Name)
+		}
+	}
+}
+
+func (w writer) tables(r *wire.ServerReport) {
+	named := map[string]bool{} // Keys that are not UTF-8 may look the same.
+	for _, t := range r.Tables {
+		if key := strings.ToValidUTF8(string(t.Key), "\uFFFD"); !named[key] {
+			named[key] = true
+			put(w, "table_rows", "A table's rows on this server.", t.Rows, "table", key)
+			put(w, "table_bytes", "The memory that it takes here.", t.Bytes, "table", key)
+			put(w, "table_waiting_ids", "Ids whose updates are being counted towards admission.", t.Waiting, "table", key)
+			put(w, "table_misses_total", "Ids that reads have found no row for.", t.Misses, "table", key)
+			put(w, "table_admissions_total", "Rows that were made.", t.Admissions, "table", key)
+			put(w, "table_evictions_total", "Rows that the cap has removed.", t.Evictions, "table", key)
+			put(w, "table_expirations_total", "Rows that have expired.", t.Expirations, "table", key)
 		}
 	}
 }

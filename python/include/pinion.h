@@ -50,6 +50,7 @@ typedef struct pinion_error {
 	const char *remedy; /* the way out; may be empty */
 	uint64_t version;   /* of that checkpoint, or 0 for an empty store */
 	int touched;        /* a fetch had begun to fill its destination. If 0, that is unchanged. */
+	int again;          /* a transaction may succeed if it is begun again */
 } pinion_error;
 
 /* Does nothing to NULL. */
@@ -201,12 +202,13 @@ pinion_error *pinion_list(const pinion_context *context, pinion_node node, char 
 /* Removes the tensors and tables under these tensors' keys. Their other fields are not read. */
 pinion_error *pinion_delete(const pinion_context *context, pinion_node node, const pinion_tensor *keys, size_t count);
 
-typedef enum pinion_optimizer_kind { PINION_SGD, PINION_ADAGRAD, PINION_ADAM } pinion_optimizer_kind;
+typedef enum pinion_optimizer_kind { PINION_SGD, PINION_ADAGRAD, PINION_ADAM, PINION_ADAMW, PINION_ROWWISE_ADAGRAD, PINION_FTRL } pinion_optimizer_kind;
 
 /* The fields are as in PyTorch, and have no defaults. Adam's usual ones are 0.9, 0.999 and 1e-8. */
 typedef struct pinion_optimizer {
 	pinion_optimizer_kind kind;
 	double learning_rate, weight_decay, momentum, beta1, beta2, epsilon;
+	double l1, l2, beta; /* of FTRL, whose alpha is the learning rate */
 } pinion_optimizer;
 
 /* Has the servers apply gradients to stored keys of float32. */
@@ -215,7 +217,7 @@ pinion_error *pinion_step(const pinion_context *context, pinion_node node, const
 
 typedef enum pinion_init { PINION_ZEROS, PINION_UNIFORM /* from -scale to scale */, PINION_NORMAL /* with the deviation scale */ } pinion_init;
 
-/* Rows of float32 by id. The table and each row are stored when they are first written. Every call gives the same description. */
+/* Rows by id. The table and each row are stored when they are first written. Every call gives the same description, up to dtype. */
 typedef struct pinion_table {
 	const char *key;
 	size_t key_size; /* 0 if the key ends with a NUL */
@@ -223,6 +225,12 @@ typedef struct pinion_table {
 	pinion_init init;
 	float scale;
 	uint64_t seed;
+	pinion_dtype dtype; /* of the stored values: 0 for float32, PINION_BFLOAT16 or PINION_FLOAT16. Calls take and give float32. */
+
+	/* These are off at 0. They are taken from each write, and reads ignore them. */
+	int64_t max_rows;        /* the rows that were written longest ago go first */
+	int64_t expire_after_ns; /* since a row's last write */
+	int64_t admit_after;     /* the add or the step at which an id gets a row */
 } pinion_table;
 
 /*
@@ -232,11 +240,46 @@ typedef struct pinion_table {
 pinion_error *pinion_pull_rows(const pinion_context *context, pinion_node node, const pinion_table *table, const uint64_t *ids, size_t count,
 			       float *rows, pinion_call *later);
 
+/* Runs of ids, as torch.nn.EmbeddingBag takes them. */
+typedef struct pinion_bags {
+	const uint64_t *ids;
+	const float *weights; /* NULL, or one for each id */
+	size_t id_count;
+	const int64_t *offsets; /* where each bag starts in ids; the first is 0 */
+	size_t count;
+} pinion_bags;
+
+/* Fills sums, which has a row for each bag. The servers sum where that moves fewer bytes. */
+pinion_error *pinion_pull_bags(const pinion_context *context, pinion_node node, const pinion_table *table, const pinion_bags *bags, float *sums,
+			       pinion_call *later);
+
+/* As the set of pinion_push_rows, it also clears the rows' optimizer state. */
+#define PINION_RESET 2
+
 /* Adds to rows, or with set replaces them, or with an optimizer applies them as gradients. Those of a repeated id are merged first. */
 pinion_error *pinion_push_rows(const pinion_context *context, pinion_node node, const pinion_table *table, int set, const pinion_optimizer *optimizer,
 			       const uint64_t *ids, size_t count, const float *rows, pinion_call *later);
 
-/* Lists the tables as JSON: [{"key": "t", "width": 8, "init": 2, "scale": 0.1, "seed": 0, "rows": 5}]. The caller calls free(). */
+/* Removes rows, with their state. An id that has none is no error. */
+pinion_error *pinion_delete_rows(const pinion_context *context, pinion_node node, const pinion_table *table, const uint64_t *ids, size_t count,
+				 pinion_call *later);
+
+/* A page of a scan. A copy of the table keeps up by taking each one's fields in order. */
+typedef struct pinion_row_batch {
+	int reset; /* the whole table follows, so a copy drops what it has */
+	const uint64_t *gone;
+	size_t gone_count;
+	const uint64_t *ids;
+	const float *rows;
+	size_t count;
+	const char *cursor; /* where to go on; once done is set, to the changes since the scan began */
+	int done;
+} pinion_row_batch;
+
+/* Gives the batch that follows a cursor, on which the caller calls free(). With NULL a scan has all rows, and with "now" none. */
+pinion_error *pinion_next_rows(const pinion_context *context, pinion_node node, const pinion_table *table, const char *cursor, pinion_row_batch **batch);
+
+/* Lists the tables as JSON, each with the fields of a pinion_table and "rows": [{"key": "t", "width": 8, ... "rows": 5}]. The caller calls free(). */
 pinion_error *pinion_tables(const pinion_context *context, pinion_node node, char **json);
 
 /*

@@ -63,7 +63,7 @@ func fail(err error) *C.pinion_error {
 	}
 	e := C.new_error(kindOf(err), cause, remedy)
 	e.partial, e.quarantined = cBool(errors.Is(err, kv.ErrPartial)), cBool(errors.Is(err, core.ErrQuarantined))
-	e.touched = cBool(errors.Is(err, kv.ErrTouched))
+	e.touched, e.again = cBool(errors.Is(err, kv.ErrTouched)), cBool(errors.Is(err, kv.ErrAgain))
 	if back, ok := errors.AsType[*kv.RollbackError](err); ok {
 		e.kind, e.version = C.PINION_ROLLED_BACK, C.uint64_t(back.Version)
 	}

@@ -75,6 +75,11 @@ pinion_error *pinion_pull_rows(CONTEXT, pinion_node n, const pinion_table *t, co
 	GO(goPullRows(x, n, t, ids, count, rows, later))
 pinion_error *pinion_push_rows(CONTEXT, pinion_node n, const pinion_table *t, int set, const pinion_optimizer *o, const uint64_t *ids, size_t count,
 			       const float *rows, pinion_call *later) GO(goPushRows(x, n, t, set, o, ids, count, rows, later))
+pinion_error *pinion_pull_bags(CONTEXT, pinion_node n, const pinion_table *t, const pinion_bags *bags, float *sums, pinion_call *later)
+	GO(goPullBags(x, n, t, bags, sums, later))
+pinion_error *pinion_delete_rows(CONTEXT, pinion_node n, const pinion_table *t, const uint64_t *ids, size_t count, pinion_call *later)
+	GO(goDeleteRows(x, n, t, ids, count, later))
+pinion_error *pinion_next_rows(CONTEXT, pinion_node n, const pinion_table *t, const char *cursor, pinion_row_batch **batch) GO(goNextRows(x, n, t, cursor, batch))
 pinion_error *pinion_tables(CONTEXT, pinion_node n, char **json) GO(goTables(x, n, json))
 pinion_error *pinion_publish(CONTEXT, pinion_node n, const pinion_publication *p, TENSORS t, const pinion_slice *s, size_t count, uint64_t *version, char **json)
 	GO(goPublish(x, n, p, t, s, count, version, json))

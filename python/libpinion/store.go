@@ -6,7 +6,6 @@ import "C"
 import (
 	"context"
 	"errors"
-	"math"
 	"unsafe"
 
 	"github.com/pinion-ps/pinion/kv"
@@ -42,27 +41,6 @@ func goList(from *C.pinion_context, n C.pinion_node, out **C.char) *C.pinion_err
 	return giveJSON(out, list, err)
 }
 
-//export goTables
-func goTables(from *C.pinion_context, n C.pinion_node, out **C.char) *C.pinion_error {
-	type stored struct {
-		Key   string  `json:"key"`
-		Width int     `json:"width"`
-		Init  kv.Init `json:"init"`
-		Scale float32 `json:"scale"`
-		Seed  uint64  `json:"seed"`
-		Rows  int64   `json:"rows"`
-	}
-	list := []stored{}
-	err := ask(from, n, func(ctx context.Context, client *kv.Client) error {
-		tables, err := client.Tables(ctx)
-		for _, t := range tables {
-			list = append(list, stored{t.Key, t.Width, t.Init, t.Scale, t.Seed, t.Rows})
-		}
-		return err
-	})
-	return giveJSON(out, list, err)
-}
-
 //export goDelete
 func goDelete(from *C.pinion_context, n C.pinion_node, first *C.pinion_tensor, count C.size_t) *C.pinion_error {
 	client, transaction, err := asWriter(n)
@@ -92,12 +70,16 @@ func goCheckpoint(from *C.pinion_context, n C.pinion_node, version *C.uint64_t) 
 }
 
 func optimizer(given *C.pinion_optimizer) (o kv.Optimizer, err error) {
-	kinds := [...]func(float64) kv.Optimizer{C.PINION_SGD: kv.SGD, C.PINION_ADAGRAD: kv.Adagrad, C.PINION_ADAM: kv.Adam}
+	kinds := [...]func(float64) kv.Optimizer{
+		C.PINION_SGD: kv.SGD, C.PINION_ADAGRAD: kv.Adagrad, C.PINION_ADAM: kv.Adam,
+		C.PINION_ADAMW: kv.AdamW, C.PINION_ROWWISE_ADAGRAD: kv.RowWiseAdagrad, C.PINION_FTRL: kv.FTRL,
+	}
 	if given == nil || int(given.kind) >= len(kinds) {
 		return o, invalid("the optimizer is NULL, or of no known kind")
 	}
 	o = kinds[given.kind](float64(given.learning_rate))
 	o.WeightDecay, o.Momentum, o.Beta1, o.Beta2, o.Epsilon = float64(given.weight_decay), float64(given.momentum), float64(given.beta1), float64(given.beta2), float64(given.epsilon)
+	o.L1, o.L2, o.Beta = float64(given.l1), float64(given.l2), float64(given.beta)
 	return o, nil
 }
 
@@ -110,49 +92,4 @@ func goStep(from *C.pinion_context, n C.pinion_node, given *C.pinion_optimizer, 
 		c.in, err = tensors(c.in, first, count)
 	}
 	return c.run(err, later, func(ctx context.Context) (kv.Handle, error) { return client.StartStep(ctx, o, c.in...) })
-}
-
-// rows converts the arguments of a call on a table.
-func (c *call) rows(t *C.pinion_table, first *C.uint64_t, count C.size_t, values *C.float) (ids []uint64, rows []float32, err error) {
-	if t == nil || count > 0 && (first == nil || values == nil) {
-		return nil, nil, errNull
-	}
-	if t.width < 0 || t.width > math.MaxInt32 || count > math.MaxInt32 || t.init > math.MaxUint8 {
-		return nil, nil, invalid("a call cannot have %d rows of %d from the distribution %d", count, t.width, t.init)
-	}
-	c.table = kv.Table{Key: key(t.key, t.key_size, c.table.Key), Width: int(t.width), Init: kv.Init(t.init), Scale: float32(t.scale), Seed: uint64(t.seed)}
-	if count <= kv.MaxIDs && t.width <= kv.MaxWidth { // Otherwise the call says which limit it is over.
-		rows = unsafe.Slice((*float32)(values), int(count)*int(t.width))
-	}
-	return unsafe.Slice((*uint64)(first), count), rows, nil
-}
-
-//export goPullRows
-func goPullRows(from *C.pinion_context, n C.pinion_node, t *C.pinion_table, first *C.uint64_t, count C.size_t, values *C.float, later *C.pinion_call) *C.pinion_error {
-	c := newCall(from)
-	client, closed := asClient(n)
-	ids, rows, err := c.rows(t, first, count, values)
-	return c.run(errors.Join(closed, err), later, func(ctx context.Context) (kv.Handle, error) { return client.StartPullRows(ctx, c.table, ids, rows) })
-}
-
-//export goPushRows
-func goPushRows(from *C.pinion_context, n C.pinion_node, t *C.pinion_table, set C.int, given *C.pinion_optimizer, first *C.uint64_t, count C.size_t,
-	values *C.float, later *C.pinion_call,
-) *C.pinion_error {
-	c := newCall(from)
-	client, closed := c.writer(n)
-	ids, rows, err := c.rows(t, first, count, values)
-	return c.run(errors.Join(closed, err), later, func(ctx context.Context) (kv.Handle, error) {
-		if given == nil {
-			return client.StartPushRows(ctx, c.table, pushMode(set), ids, rows)
-		}
-		o, err := optimizer(given)
-		if err == nil && set != 0 {
-			err = invalid("rows are either set or given to an optimizer")
-		}
-		if err != nil {
-			return kv.Handle{}, err
-		}
-		return client.StartStepRows(ctx, c.table, o, ids, rows)
-	})
 }

@@ -52,7 +52,7 @@ int load(void) {
 }
 
 PyObject *exception_of(pinion_error *e) {
-	PyObject *exception = PyObject_CallFunction(hooks.error, "iyyiiKi", e->kind, e->cause, e->remedy, e->partial, e->quarantined, (unsigned long long)e->version, e->touched);
+	PyObject *exception = PyObject_CallFunction(hooks.error, "iyyiiKii", e->kind, e->cause, e->remedy, e->partial, e->quarantined, (unsigned long long)e->version, e->touched, e->again);
 	lib.free_error(e);
 	return exception;
 }

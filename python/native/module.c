@@ -109,7 +109,8 @@ static PyObject *py_queue_flag(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef functions[] = {
 	PLAIN(setup), PLAIN(reap), PLAIN(open), PLAIN(close), PLAIN(barrier), PLAIN(await_start), PLAIN(await_end), PLAIN(stats), PLAIN(stored),
-	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(delete), PLAIN(begin), PLAIN(commit),
+	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(bags), PLAIN(delete_rows), PLAIN(next_rows),
+	PLAIN(delete), PLAIN(begin), PLAIN(commit),
 	PLAIN(publish), PLAIN(fetch), PLAIN(open_version), PLAIN(versions), PLAIN(unpublish),
 	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),

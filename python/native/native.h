@@ -14,7 +14,7 @@
 #define FUNCTIONS(X) \
 	X(free_error) X(alloc) X(free) X(copy) X(open) X(close) X(describe) X(stats) X(barrier) X(await_start) X(await_end) X(wait) X(poll) \
 	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(map_flag) X(queue_flag) \
-	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(tables) X(begin) X(commit) \
+	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(pull_bags) X(delete_rows) X(next_rows) X(tables) X(begin) X(commit) \
 	X(invite) X(accept) X(subgroup) X(call_group) X(publish) X(fetch) X(open_version) X(versions) X(unpublish)
 
 // The library is opened when it is first needed, so that a process may fork until then.
@@ -118,7 +118,7 @@ PyObject *opened(pinion_node node, const char *text);
 // It frees a text of the library's, and gives it as bytes unless the call has failed.
 PyObject *take_text(int failed, char **text);
 
-// flight.c, started.c, store.c, version.c, group.c, respond.c and memory.c
+// flight.c, started.c, store.c, table.c, version.c, group.c, respond.c and memory.c
 
 // What a call is to a program that ends without waiting for it.
 typedef enum { READ, WRITE, COLLECTIVE } call_kind;
@@ -172,7 +172,11 @@ void reap(size_t most);
 FAST(push); FAST(pull); FAST(push_pull); FAST(exchange); FAST(wait); FAST(poll); FAST(spent);
 PyObject *py_settle(PyObject *module, PyObject *args);
 PyObject *py_step(PyObject *module, PyObject *args);
+int as_optimizer(PyObject *given, pinion_optimizer *o);
 PyObject *py_rows(PyObject *module, PyObject *args);
+PyObject *py_bags(PyObject *module, PyObject *args);
+PyObject *py_delete_rows(PyObject *module, PyObject *args);
+PyObject *py_next_rows(PyObject *module, PyObject *args);
 PyObject *py_delete(PyObject *module, PyObject *args);
 PyObject *py_publish(PyObject *module, PyObject *args);
 PyObject *py_fetch(PyObject *module, PyObject *args);

@@ -153,6 +153,22 @@ int main(void) {
 	if (rows[0] != -8 || rows[1] != -12)
 		return printf("the row is %g, %g\n", rows[0], rows[1]);
 
+	pinion_row_batch *batch;
+	pinion_bags bags = {.ids = ids, .id_count = 2, .count = 1};
+	FAILS(INVALID, pinion_pull_bags(NULL, worker, &table, NULL, rows, NULL));
+	FAILS(INVALID, pinion_pull_bags(NULL, worker, &table, &bags, rows, NULL));
+	FAILS(INVALID, pinion_delete_rows(NULL, worker, &table, NULL, 1, NULL));
+	FAILS(INVALID, pinion_delete_rows(NULL, worker, &(pinion_table){.key = "t", .width = 2, .max_rows = -1}, ids, 1, NULL));
+	FAILS(INVALID, pinion_next_rows(NULL, worker, &table, NULL, NULL));
+	FAILS(INVALID, pinion_next_rows(NULL, worker, &table, "?", &batch));
+	bags.offsets = (int64_t[]){0};
+	OK(pinion_pull_bags(NULL, worker, &table, &bags, rows, NULL));
+	OK(pinion_next_rows(NULL, worker, &table, NULL, &batch));
+	if (rows[1] != -24 || !batch->reset || batch->count != 1 || batch->ids[0] != 7 || batch->rows[1] != -12)
+		return printf("the bag has %g, and the scan %zu rows\n", rows[1], batch->count);
+	free(batch);
+	OK(pinion_delete_rows(NULL, worker, &table, ids, 2, NULL));
+
 	pinion_node transaction, inner;
 	FAILS(INVALID, pinion_begin(worker, NULL));
 	FAILS(INVALID, pinion_begin(server, &transaction));

@@ -50,7 +50,9 @@ def test_a_state_dict_is_published_and_fetched(start, provider):
 def test_new_tensors_are_numpys_without_torch(start):
     job = start()
     job.workers[0].publish("m", {"w": ramp((2, 3)), "empty": ramp(0), "scalar": np.int64(5)})
-    source = "import pinion, sys; print({k: (type(v).__name__, v.tolist()) for k, v in pinion.Client(sys.argv[1]).fetch('m').tensors.items()})"
+    source = (
+        "import pinion, sys; print({k: (type(v).__name__, v.tolist()) for k, v in pinion.Client(sys.argv[1]).fetch('m').tensors.items()})"
+    )
     want = {"empty": ("ndarray", []), "scalar": ("ndarray", 5), "w": ("ndarray", ramp((2, 3)).tolist())}
     assert run(script(source, job.address)).strip() == str(want)
 

@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -95,6 +97,11 @@ func Reports(ctx context.Context, m *control.Member, roster *wire.Roster) ([]wir
 			admin, err := DialAdmin(ctx, m, rank/max(roster.Groups, 1), at)
 			if err == nil {
 				err = admin.ask(ctx, wire.Report, nil, &reports[rank])
+			}
+			if err == nil && reports[rank].HasTables {
+				var tables map[string]wire.TableEntry
+				tables, err = admin.server.client.Tables(ctx)
+				reports[rank].Tables = slices.Collect(maps.Values(tables))
 			}
 			admin.Close()
 			errs[rank] = err

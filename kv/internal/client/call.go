@@ -187,7 +187,7 @@ func (k *call) Wait(ctx context.Context, use uint64) error {
 	if err != nil && k.op == wire.Round {
 		err = k.spoil(err)
 	}
-	if k.batch.staged.Len() > 0 {
+	if k.batch.staged.Len() > 0 || k.batch.sums {
 		c.mu.Unlock()
 		k.batch.end(err == nil)
 		c.mu.Lock()

@@ -182,7 +182,7 @@ func (c *Client) list(ctx context.Context, scope Scope, metadata bool) (infos []
 	return slices.CompactFunc(infos, func(a, b tensor.Info) bool { return a.Key == b.Key }), nil
 }
 
-// Tables returns every table by its key, with the rows of all servers added up.
+// Tables returns every table by its key, with the figures of all servers added up.
 func (c *Client) Tables(ctx context.Context) (map[string]wire.TableEntry, error) {
 	found := map[string]wire.TableEntry{}
 	return found, c.readPages(ctx, wire.Tables, wire.Request{}, "", func(page []byte) error {
@@ -191,8 +191,7 @@ func (c *Client) Tables(ctx context.Context) (map[string]wire.TableEntry, error)
 			if json.Unmarshal(line, &e) != nil || e.Width < 1 || e.Width > wire.MaxWidth {
 				return wire.Malformed("list of tables")
 			}
-			e.Rows += found[string(e.Key)].Rows
-			found[string(e.Key)] = e
+			found[string(e.Key)] = e.Plus(found[string(e.Key)])
 		}
 		return nil
 	})

@@ -51,7 +51,7 @@ type request struct {
 	head     wire.Request
 	from, to []byte
 	listed   []byte   // ids, keys or a selection
-	answer   []byte   // for the reply to an Extract
+	answer   []byte   // for the reply to an Extract or a PullRows
 	gpu      core.GPU // that to lies on, or nil
 	onGPU    bool     // from or to does
 	witness  bool     // it is sent only if the key turns out to be new
@@ -123,7 +123,7 @@ func (s *connection) lend(r *request, header wire.Request) error {
 		s.suspend(r)
 		return nil
 	case header.Flags.Has(wire.FlagGivenUp|wire.FlagBare|wire.FlagLanded) || !header.Op.Moves():
-	case header.Op == wire.Extract:
+	case header.Op == wire.Extract || header.Op == wire.PullRows:
 		r.dst.Memory, r.result = r.to, r.answer
 	case !header.Op.Rows() && len(r.landed) == 0 && s.fitsInline(r, header.Size):
 		inline, r.payload, r.result = int(header.Size), r.from, r.to

@@ -24,6 +24,8 @@ type batch struct {
 	staged core.Buffer // a row for each of ids, unless those are the caller's own
 	out    []float32   // the caller's rows, to be filled from staged
 	width  int
+	sums   bool // out has bags, which are made of terms
+	terms  []term
 
 	// These are merge's scratch memory.
 	hashed []uint32
@@ -87,13 +89,27 @@ func (b *batch) stage(rows []float32, set bool) {
 
 // end gives a pull's rows to the caller if it has succeeded.
 func (b *batch) end(succeeded bool) {
-	if succeeded && b.out != nil {
+	switch {
+	case !succeeded || b.out == nil:
+	case b.sums:
+		clear(b.out)
+		for _, t := range b.terms {
+			optimize.AddScaled(b.out[int(t.bag)*b.width:], b.row(t.place), t.weight)
+		}
+	default:
 		for i, place := range b.places {
 			copy(b.out[i*b.width:], b.row(place))
 		}
 	}
 	_ = b.staged.Free() // It is freed here alone.
-	b.staged, b.out = core.Buffer{}, nil
+	b.staged, b.out, b.sums = core.Buffer{}, nil, false
+}
+
+func (b *batch) alloc(c *Client, rows int) (_ []byte, err error) {
+	if b.staged, err = c.Pool.Alloc(4 * b.width * rows); err != nil {
+		return nil, fmt.Errorf("gather %d rows: %w", rows, err)
+	}
+	return b.staged.Bytes(), nil
 }
 
 // fill returns the memory that the servers read or write.
@@ -104,11 +120,11 @@ func (b *batch) fill(c *Client, header *wire.Request, ids []uint64, rows []float
 		return tensor.Bytes(rows), nil
 	}
 	b.merge(ids, len(c.servers))
-	if header.Op == wire.PullRows && len(c.servers) == 1 && len(b.ids) == len(ids) {
+	if header.Flags.Has(wire.FlagDrop) || header.Op == wire.PullRows && len(c.servers) == 1 && len(b.ids) == len(ids) {
 		return tensor.Bytes(rows), nil
 	}
-	if b.staged, err = c.Pool.Alloc(4 * b.width * len(b.ids)); err != nil {
-		return nil, fmt.Errorf("gather %d rows: %w", len(b.ids), err)
+	if _, err = b.alloc(c, len(b.ids)); err != nil {
+		return nil, err
 	}
 	b.out = nil
 	if header.Op == wire.PullRows {
@@ -119,21 +135,29 @@ func (b *batch) fill(c *Client, header *wire.Request, ids []uint64, rows []float
 	return b.staged.Bytes(), nil
 }
 
-// StartRows starts a PushRows or a PullRows, of which header has the op, the flags, the rule and the initialiser.
+// checkHost refuses memory on a GPU, and reports whether the last is the pool's.
+func (c *Client) checkHost(key string, memory ...[]byte) (pooled bool, err error) {
+	for _, mem := range memory {
+		var gpu core.GPU
+		if gpu, pooled, err = tensor.Find(c.Pool, key, mem); err != nil {
+			return false, err
+		} else if gpu != nil {
+			return false, core.Errorf(core.ErrInvalid, "table %s: ids and rows must be in host memory", wire.Quote(key)).Fix("copy them from the GPU first")
+		}
+	}
+	return pooled, nil
+}
+
+func rowsPerRequest(width int) int { return min(wire.MaxRows, wire.MaxPart/(4*width)) }
+
+// StartRows starts a PushRows or a PullRows, of which header has the op, the flags, the rule, the initialiser and the policy.
 // Every server gets at least one request, so that all know the table and count its steps.
 func (c *Client) StartRows(ctx context.Context, scope Scope, header wire.Request, key string, width int, ids []uint64, rows []float32) (async.Handle, error) {
-	var pooled bool // the rows are
-	for _, mem := range [...][]byte{tensor.Bytes(ids), tensor.Bytes(rows)} {
-		gpu, inPool, err := tensor.Find(c.Pool, key, mem)
-		if err != nil {
-			return async.Handle{}, err
-		}
-		if gpu != nil {
-			return async.Handle{}, core.Errorf(core.ErrInvalid, "table %s: ids and rows must be in host memory", wire.Quote(key)).Fix("copy them from the GPU first")
-		}
-		pooled = inPool
+	pooled, err := c.checkHost(key, tensor.Bytes(ids), tensor.Bytes(rows))
+	if err != nil {
+		return async.Handle{}, err
 	}
-	each := min(wire.MaxRows, wire.MaxPart/(4*width))
+	each := rowsPerRequest(width)
 	return c.startListed(ctx, scope, header.Op, len(ids)/each+1, []string{key}, func(k *call) error {
 		b, mapped := &k.batch, pooled && c.servers[0].peer.Provider() == "shm"
 		b.width = width
@@ -153,19 +177,28 @@ func (c *Client) StartRows(ctx context.Context, scope Scope, header wire.Request
 
 func (k *call) describeRows(header wire.Request, key string, mem []byte, each int) {
 	b, from := &k.batch, 0
-	header.DType, header.Shape = dtype.Float32, b.shape[:]
-	for rank, s := range k.client.servers {
+	for rank := range k.client.servers {
 		for header.Flags |= wire.FlagFirst; from < b.ends[rank] || header.Flags.Has(wire.FlagFirst); header.Flags &^= wire.FlagFirst {
 			n := min(each, b.ends[rank]-from)
-			r, lent := k.newRequest(s, key, 0), mem[4*b.width*from:][:4*b.width*n]
-			r.listed = tensor.Bytes(b.ids[from:][:n])
-			if n > 0 && header.Op == wire.PullRows {
-				r.to = lent
-			} else if n > 0 {
-				r.from = lent
-			}
-			b.shape, header.Length, header.Size, from = [2]int64{int64(n), int64(b.width)}, int64(len(lent)), int64(len(lent)), from+n
-			r.describe(header)
+			k.requestRows(header, key, rank, tensor.Bytes(b.ids[from:][:n]), n, mem[min(4*b.width*from, len(mem)):])
+			from += n
 		}
 	}
+}
+
+// requestRows adds a request for so many rows, which lie at the start of mem unless they are dropped.
+func (k *call) requestRows(header wire.Request, key string, rank int, payload []byte, n int, mem []byte) *request {
+	b, r := &k.batch, k.newRequest(k.client.servers[rank], key, 0)
+	size := 4 * b.width * n
+	switch r.listed = payload; {
+	case n == 0 || header.Flags.Has(wire.FlagDrop):
+	case header.Op == wire.PullRows:
+		r.to = mem[:size]
+	default:
+		r.from = mem[:size]
+	}
+	b.shape = [2]int64{int64(n), int64(b.width)}
+	header.DType, header.Shape, header.Length, header.Size = dtype.Float32, b.shape[:], int64(size), int64(size)
+	r.describe(header)
+	return r
 }

@@ -42,6 +42,9 @@ func (c *Client) StartPull(ctx context.Context, scope Scope, tensors []tensor.Te
 
 // StartStep starts applying gradients to stored tensors.
 func (c *Client) StartStep(ctx context.Context, scope Scope, rule optimize.Rule, gradients []tensor.Tensor) (async.Handle, error) {
+	if rule.Kind == optimize.RowWiseAdagrad {
+		return async.Handle{}, core.Errorf(core.ErrInvalid, "row-wise Adagrad is only for tables").Fix("use Adagrad")
+	}
 	for i := range gradients {
 		if t := &gradients[i]; t.DType != dtype.Float32 {
 			return async.Handle{}, core.Errorf(core.ErrInvalid, "key %s is %v, and an optimiser takes only float32", wire.Quote(t.Key), tensor.Spec(t.Info))

@@ -1,4 +1,4 @@
-// Package optimize applies gradients, by the formulas of PyTorch's optimisers.
+// Package optimize applies gradients, by the formulas of PyTorch's optimisers where it has them.
 package optimize
 
 import (
@@ -18,6 +18,9 @@ const (
 	Momentum
 	Adagrad
 	Adam
+	AdamW
+	RowWiseAdagrad
+	FTRL
 	kinds
 )
 
@@ -25,14 +28,22 @@ const (
 const MaxStates = 2
 
 var (
-	names  = [kinds]string{"sgd", "momentum", "adagrad", "adam"}
-	states = [kinds][]string{nil, {"momentum_buffer"}, {"sum"}, {"exp_avg", "exp_avg_sq"}}
+	names  = [kinds]string{"sgd", "momentum", "adagrad", "adam", "adamw", "rowwise_adagrad", "ftrl"}
+	states = [kinds][]string{nil, {"momentum_buffer"}, {"sum"}, {"exp_avg", "exp_avg_sq"}, {"exp_avg", "exp_avg_sq"}, {"sum"}, {"z", "n"}}
 )
 
 func (k Kind) String() string { return names[k] }
 
 // States names the kind's arrays of state, as PyTorch does.
 func (k Kind) States() []string { return states[k] }
+
+// StateWidth is the length of each array for a row of so many values.
+func (k Kind) StateWidth(width int) int {
+	if k == RowWiseAdagrad {
+		return 1
+	}
+	return width
+}
 
 // MarshalText gives the kind's name.
 func (k Kind) MarshalText() ([]byte, error) { return []byte(names[k]), nil }
@@ -47,7 +58,7 @@ func (k *Kind) UnmarshalText(text []byte) error {
 	return core.Errorf(core.ErrInvalid, "there is no optimiser %q", text)
 }
 
-// A Rule is an optimiser and its settings. Beta1 is also the momentum.
+// A Rule is an optimiser and its settings. Beta1 is also the momentum. For FTRL, that is l1, WeightDecay is l2, and Epsilon is beta.
 type Rule struct {
 	Kind                                             Kind
 	LearningRate, Beta1, Beta2, Epsilon, WeightDecay float64
@@ -59,6 +70,10 @@ func (r Rule) Check() error {
 	switch {
 	case r.Kind >= kinds:
 		return core.Errorf(core.ErrInvalid, "%d is not an optimiser", r.Kind)
+	case r.Kind == FTRL:
+		if !finite(r.LearningRate) || !finite(1/r.LearningRate) || !finite(r.Beta1) || !finite(r.WeightDecay) || !finite(r.Epsilon) {
+			return core.Errorf(core.ErrInvalid, "FTRL needs a learning rate above 0, and not %v; l1 %v, l2 %v and beta %v must be finite, and not negative", r.LearningRate, r.Beta1, r.WeightDecay, r.Epsilon)
+		}
 	case !finite(r.LearningRate) || !finite(r.WeightDecay) || !finite(r.Epsilon):
 		return core.Errorf(core.ErrInvalid, "the learning rate %v, the weight decay %v and epsilon %v must be finite, and not negative", r.LearningRate, r.WeightDecay, r.Epsilon)
 	case !(r.Beta1 >= 0 && r.Beta1 < 1 && r.Beta2 >= 0 && r.Beta2 < 1):
@@ -78,17 +93,20 @@ type Step struct {
 
 // At gives the nth step, from 1. With sparse, Adam is as PyTorch's SparseAdam.
 func (r Rule) At(n uint64, sparse bool) Step {
-	rate, scale := r.LearningRate, 1.0
-	if r.Kind == Adam {
+	rate, scale, decay := r.LearningRate, 1.0, r.WeightDecay
+	if r.Kind == AdamW {
+		decay *= rate
+	}
+	if r.Kind == Adam || r.Kind == AdamW {
 		n := float64(max(n, 1))
 		rate, scale = rate/(1-math.Pow(r.Beta1, n)), 1/math.Sqrt(1-math.Pow(r.Beta2, n))
-		if sparse {
+		if sparse && r.Kind == Adam {
 			rate, scale = rate/scale, 1
 		}
 	}
 	return Step{
 		r.Kind, float32(rate), float32(r.Beta1), float32(r.Beta2), float32(1 - r.Beta1), float32(1 - r.Beta2), float32(r.Epsilon),
-		float32(r.WeightDecay), float32(scale),
+		float32(decay), float32(scale),
 	}
 }
 
@@ -113,7 +131,15 @@ func Finite(b []byte) bool {
 
 func sqrt(x float32) float32 { return float32(math.Sqrt(float64(x))) }
 
-// Apply changes values and the kind's state, which are all float32 and as long as gradients.
+// AddScaled adds a multiple of from to the start of to.
+func AddScaled(to, from []float32, factor float32) {
+	to = to[:len(from)]
+	for i, value := range from {
+		to[i] += factor * value
+	}
+}
+
+// Apply changes values and the kind's state, which are all float32. Except for a row-wise state, they are as long as gradients.
 func (s *Step) Apply(values, gradients []byte, state [MaxStates][]byte) {
 	grads := Floats(gradients)
 	p, first, second := Floats(values)[:len(grads)], Floats(state[0]), Floats(state[1])
@@ -140,9 +166,35 @@ func (s *Step) Apply(values, gradients []byte, state [MaxStates][]byte) {
 			first[i] += g * g
 			p[i] -= k.rate * g / (sqrt(first[i]) + k.epsilon)
 		}
-	default:
+	case RowWiseAdagrad: // As in FBGEMM.
+		var squares float32
 		for i := range p {
-			g := gradient(i)
+			squares += gradient(i) * gradient(i)
+		}
+		first[0] += squares / float32(len(p))
+		rate := k.rate / (sqrt(first[0]) + k.epsilon)
+		for i := range p {
+			p[i] -= rate * gradient(i)
+		}
+	case FTRL: // Algorithm 1 of McMahan and others, "Ad Click Prediction: a View from the Trenches".
+		for i, g := range grads {
+			before := sqrt(second[i])
+			second[i] += g * g
+			root := sqrt(second[i])
+			first[i] += g - (root-before)/k.rate*p[i]
+			// A gradient whose square is lost to rounding must not divide by 0.
+			z, divisor := first[i], (k.epsilon+root)/k.rate+k.decay
+			if p[i] = 0; max(z, -z) > k.beta1 && divisor > 0 {
+				p[i] = (float32(math.Copysign(float64(k.beta1), float64(z))) - z) / divisor
+			}
+		}
+	default:
+		for i, g := range grads {
+			if k.kind == AdamW {
+				p[i] *= 1 - k.decay
+			} else {
+				g = gradient(i)
+			}
 			first[i] += k.rest1 * (g - first[i])
 			second[i] = k.beta2*second[i] + k.rest2*g*g
 			p[i] -= k.rate * first[i] / (sqrt(second[i])*k.scale + k.epsilon)

@@ -104,7 +104,7 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 		return w
 	}
 	givenUp := r.Flags.Has(wire.FlagGivenUp | wire.FlagLanded)
-	lends := !givenUp && !r.Flags.Has(wire.FlagBare) && (!r.Op.Rows() || r.Size > 0)
+	lends := !givenUp && !r.Flags.Has(wire.FlagBare) && (!r.Op.Rows() || r.Size > 0 && !r.Flags.Has(wire.FlagDrop))
 	if r.Op.Gives() && !o.InlineIn && lends {
 		o.Src = take(false)
 	}
@@ -122,7 +122,10 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	if r.Flags.Has(wire.FlagBare) {
 		ok = ok && r.Op <= wire.Pull && layout.First(h.Rank, r.Offset) >= r.Offset+r.Length
 	}
-	if !ok || len(windows) > 0 || givenUp && r.Op != wire.Round || r.Op.Rows() && int64(len(d.Payload)) != 8*r.Shape[0] {
+	if ok && r.Op.Rows() {
+		_, _, _, ok = r.Lists(d.Payload)
+	}
+	if !ok || len(windows) > 0 || givenUp && r.Op != wire.Round {
 		return nil, wire.Malformed("request")
 	}
 
@@ -133,7 +136,7 @@ func (c *Conn) Accept(r *wire.Request, d *fabric.Delivery, layout wire.Layout) (
 	}
 	*q, *slot = Request{Operand: o, Conn: c, ID: r.ID, Arrived: wire.Clock()}, q
 	share := layout.ShareOf(h.Rank, r.Offset, r.Offset+r.Length)
-	if r.Flags.Has(wire.FlagLanded) {
+	if r.Flags.Has(wire.FlagLanded | wire.FlagDrop) {
 		share = 0
 	}
 	if r.Op.Gives() {

@@ -165,7 +165,7 @@ func (s *staging) end(after journal.Position, err error) {
 	t := s.tx
 	s.node.Remove()
 	if s.request != t.carrier {
-		s.request.AnswerAfter(after, err)
+		s.request.AnswerAfter(after, nil, err)
 	}
 	s.tx, s.request, s.change = nil, nil, nil
 	t.conn.Host.stagings.Put(s)

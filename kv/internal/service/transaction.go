@@ -139,7 +139,7 @@ func (t *Transaction) answer(stamp wire.Stamp, err error) {
 	t.asked, t.passed, t.carrier = 0, false, nil
 	switch store := c.Host.Storage.Store; {
 	case carrier != nil:
-		carrier.AnswerAfter(t.Logged, err)
+		carrier.AnswerAfter(t.Logged, nil, err)
 	case store.Synced(t.Logged):
 		c.replyStamp(id, stamp, err)
 	default:
@@ -153,12 +153,12 @@ func (c *Conn) replyStamp(id uint32, stamp wire.Stamp, err error) {
 }
 
 // AnswerAfter answers once the log is synced up to a position. The request can no longer be cancelled.
-func (q *Request) AnswerAfter(position journal.Position, err error) {
+func (q *Request) AnswerAfter(position journal.Position, result []byte, err error) {
 	if store := q.Conn.Host.Storage.Store; store.Synced(position) {
-		q.Answer(nil, err)
+		q.Answer(result, err)
 	} else {
 		q.Task = tooLate{}
-		store.WhenSynced(position, func() { q.Answer(nil, err) })
+		store.WhenSynced(position, func() { q.Answer(result, err) })
 	}
 }
 

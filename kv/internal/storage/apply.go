@@ -24,6 +24,7 @@ const (
 type applier struct {
 	jobs   []job
 	runJob func(int) // s.run, made once
+	rowWriter
 }
 
 // A job adds src to old, or applies it as a gradient, and leaves the result in dst.
@@ -44,12 +45,21 @@ var errTurn = errors.New("the turn is over")
 // Apply implements [commit.Work].
 func (b *Batch) Apply() {
 	s := b.store
-	s.logEnd(b, recordCommit)
+	if b.time = 0; len(b.claims) > 0 {
+		b.time = s.now()
+	}
+	// A commit on tables is synced a little later, with the record of its evictions.
+	logged, later := s.logEnd(b, recordCommit), b.time != 0
+	if logged && !later {
+		s.log.Sync()
+	}
 	s.latest = max(s.latest, b.Stamp)
 	if s.saving != nil {
 		s.saving.committed(b)
 	}
-	b.proceed()
+	if b.proceed(); logged && later && !s.freedAll {
+		s.log.Sync()
+	}
 }
 
 // proceed applies the batch for one turn. It can be held up, but cannot fail: the only memory that it lacks is for
@@ -89,6 +99,12 @@ func (b *Batch) turn() error {
 		}
 		spent, c.entry = spent+cost+keyCost, nil
 	}
+	for last := len(b.claims) - 1; last >= 0; last-- {
+		if err := s.settle(b, b.claims[last]); err != nil {
+			return err
+		}
+		b.claims[last], b.claims = claim{}, b.claims[:last]
+	}
 	return nil
 }
 
@@ -100,6 +116,9 @@ func (s *Store) apply(b *Batch, c *Change, allowance int) (cost int, err error) 
 		return len(c.keys) * keyCost, nil
 	}
 	e := c.entry
+	if e == nil { // It deletes rows of a table that is not stored.
+		return 0, nil
+	}
 	if e.serial == 0 {
 		s.insert(e, b.Stamp)
 		s.unclear(e.Key)
@@ -109,7 +128,7 @@ func (s *Store) apply(b *Batch, c *Change, allowance int) (cost int, err error) 
 		e.kind = c.Rule.Kind
 	}
 	if e.table != nil {
-		return 8 * int(c.Size), s.applyRows(c)
+		return 8 * int(c.Size), s.applyRows(b, c)
 	}
 	for b.doneParts < len(c.pieces) && err == nil {
 		var more int

@@ -7,6 +7,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -23,9 +24,11 @@ type Batch struct {
 
 	store    *Store
 	changes  []*Change
-	cost     int64 // of what is staged
-	guessed  int64 // of the stored values that it keeps
-	wanted   int64 // by the change that Stage last took or refused
+	claims   []claim   // that have yet to be settled
+	time     rows.Time // of its commit, if it has any
+	cost     int64     // of what is staged
+	guessed  int64     // of the stored values that it keeps
+	wanted   int64     // by the change that Stage last took or refused
 	promised int64
 	segment  uint64           // of the log, which has its first record; 0 if it has none
 	borrowed journal.Position // up to which the log reads its blocks
@@ -49,9 +52,10 @@ type Change struct {
 	first  int      // the index of the first of those parts
 
 	// These are set by Check.
-	entry   *Entry
-	creates bool
-	found   []uint32 // the row of each id
+	entry    *Entry
+	creates  bool
+	found    []uint32 // the row of each id
+	removals uint64   // the table's, when those were found
 }
 
 type piece struct {
@@ -198,6 +202,8 @@ func (s *Store) pieceSize(c *Change, i int) int {
 		return s.partSize(c.Layout, c.first+i)
 	case c.Op == wire.Push:
 		return 0
+	case i == RowsPiece && c.drops():
+		return 0
 	case i == RowsPiece:
 		return int(c.Size)
 	}
@@ -228,8 +234,8 @@ func (s *Store) releasePieces(c *Change) {
 // End implements [commit.Work]. Nothing is being fetched into the batch any more.
 func (b *Batch) End(err error) {
 	s := b.store
-	if err != nil {
-		s.logEnd(b, recordDrop)
+	if err != nil && s.logEnd(b, recordDrop) {
+		s.log.Sync()
 	}
 	b.free()
 	if !s.loading && s.tidyAt.IsZero() && s.untidy() {

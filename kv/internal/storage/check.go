@@ -1,14 +1,12 @@
 package storage
 
 import (
-	"errors"
 	"math"
 	"slices"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
-	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -19,7 +17,6 @@ type checker struct {
 
 	// These are empty outside a check.
 	replaced map[string]*Entry // keys that the batch has made, or with nil has deleted
-	absent   map[*Entry][]uint64
 	growth   int64
 	share    int64  // the cost of its largest new tensor
 	grower   string // the first key that needs more memory
@@ -60,7 +57,7 @@ func (b *Batch) Check() error {
 	} else {
 		b.Uncheck()
 	}
-	s.replaced, s.absent, s.growth, s.share, s.grower, s.newKeys = nil, nil, 0, 0, "", 0
+	s.replaced, s.growth, s.share, s.grower, s.newKeys = nil, 0, 0, "", 0
 	if err != nil && b.recovered && s.log != nil {
 		b.segment = 0 // The log must keep it open for the next start.
 		s.host.Fail(core.Errorf(wire.ErrCheckpoint, "a commit in the log cannot be applied: %w", err))
@@ -83,12 +80,9 @@ func (s *Store) checkAll(b *Batch) error {
 			s.dependOn(b, s.entries[key])
 		}
 	}
-	for _, c := range b.changes[:last+1] {
-		if ids, ok := s.absent[c.entry]; ok {
-			delete(s.absent, c.entry)
-			if err := s.reserveRows(b, c.entry, ids); err != nil {
-				return err
-			}
+	for i := range b.claims {
+		if err := s.reserveRows(b, &b.claims[i]); err != nil {
+			return err
 		}
 	}
 	if s.growth == 0 {
@@ -136,6 +130,9 @@ func (s *Store) checkChange(b *Batch, c *Change) (err error) {
 		e = s.entries[c.Name]
 		s.dependOn(b, e)
 	}
+	if e == nil && c.drops() {
+		return nil
+	}
 	if e == nil {
 		if e, err = s.create(b, c); err != nil {
 			return err
@@ -153,7 +150,7 @@ func (s *Store) checkChange(b *Batch, c *Change) (err error) {
 		e.planned = kind
 	}
 	if e.table != nil {
-		return s.checkRows(c)
+		return s.checkRows(b, c)
 	}
 	return s.checkParts(c)
 }
@@ -183,7 +180,8 @@ func (s *Store) create(b *Batch, c *Change) (e *Entry, err error) {
 		return nil, core.Errorf(core.ErrLimit, "server %d has no room for key %s: it holds %d keys, and the limit is %d",
 			s.rank, wire.Quote(c.Name), len(s.entries), wire.MaxKeys).Fix("delete some, or run more servers")
 	case c.Op == wire.PushRows:
-		if e, err = s.newTable(c.Name, int(c.Shape[1]), c.Init); err != nil {
+		// The seed is random, and the log gives it again.
+		if e, err = s.newTable(tableHead{key: c.Name, width: int(c.Shape[1]), init: c.Init, seed: b.ID.Client + b.ID.Seq<<32}); err != nil {
 			return nil, s.poolFull(b, c.Name, err)
 		}
 	default:
@@ -265,74 +263,23 @@ func (s *Store) takeSpares(b *Batch) (err error) {
 	return nil
 }
 
-func (s *Store) checkRows(c *Change) error {
-	e := c.entry
-	absent, reserves := s.absent[e]
-	if len(c.pieces) > 0 {
-		ids := c.Piece(IDsPiece)
-		c.found = container.Zeroed(c.found, int(c.Shape[0]))
-		e.table.LookUp(c.found, ids)
-		for i, row := range c.found {
-			if row != rows.Absent {
-				continue
-			}
-			if e.lost && !c.Flags.Has(wire.FlagSet) {
-				return s.errAbsent(c)
-			}
-			absent = append(absent, le.Uint64(ids[8*i:]))
-		}
-	}
-	if reserves || absent != nil || e.kind < e.planned {
-		if s.absent == nil {
-			s.absent = map[*Entry][]uint64{}
-		}
-		s.absent[e] = absent
-	}
-	return nil
-}
-
-// reserveRows takes the memory at once, since only the table knows how much that is.
-func (s *Store) reserveRows(b *Batch, e *Entry, ids []uint64) error {
-	if len(b.changes) > 1 {
-		slices.Sort(ids)
-		ids = slices.Compact(ids)
-	}
-	before := s.stored
-	err := s.reserve(e.table, ids, max(e.kind, e.planned))
-	grown := s.stored - before
-	if grown == 0 && err == nil {
-		return nil
-	}
-	s.stored -= grown
-	full := s.checkGrowth(e.Key, grown+s.growth, 0)
-	s.stored += grown
-	switch {
-	case full != nil:
-		return full
-	case errors.Is(err, core.ErrLimit):
-		return core.Errorf(core.ErrLimit, "server %d has no room for more rows of table %s: %w", s.rank, wire.Quote(e.Key), err)
-	case err != nil:
-		return s.poolFull(b, e.Key, err)
-	}
-	return nil
-}
-
 // Uncheck implements [commit.Work].
 func (b *Batch) Uncheck() {
 	s := b.store
 	s.promised, b.promised = s.promised-b.promised, 0
+	for _, c := range b.claims {
+		if c.table.claimed = false; c.entry.serial != 0 && c.entry.table == c.table {
+			s.trim(c.table)
+		}
+	}
+	b.claims = container.Emptied(b.claims)
 	for _, c := range slices.Backward(b.changes[b.done:]) {
 		for i := range c.pieces {
 			s.Release(c.pieces[i].spare)
 			c.pieces[i].spare, c.pieces[i].needsState = nil, false
 		}
-		switch e := c.entry; {
-		case e == nil || e.table == nil:
-		case c.creates && e.serial == 0:
+		if e := c.entry; c.creates && e != nil && e.serial == 0 {
 			s.dropTable(e.table)
-		default:
-			e.table.Trim()
-			s.recount(e.table)
 		}
 		c.entry, c.creates = nil, false
 	}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
@@ -70,10 +69,11 @@ func (s *Storage) loadShard(store *Store, c wire.CheckpointID, log wire.LogID) (
 	if err != nil {
 		return nil, err
 	}
-	l := &loader{Store: store}
+	l := &loader{Store: store, savedAt: rows.Time(max(shard.Time.UnixNano(), 1))}
 	if err = s.Disk.Load(s.Life, shard, l.take, func(from checkpoint.Source) error { return l.takeItem(s.Life, from) }); err != nil {
 		return nil, err
 	}
+	store.orderTables()
 	if shard.Stamp != 0 {
 		store.base, store.saved, store.lastCut = shard, shard.Stamp, shard.Stamp
 		store.Commits.Raise(shard.Stamp)
@@ -102,9 +102,11 @@ func (s *Storage) replay(r *replayer, shard *checkpoint.Shard, id wire.LogID, ra
 // A loader takes the records of a checkpoint. A later one replaces what an earlier one gave.
 type loader struct {
 	*Store
-	tensor *Entry // that the last record of one named
-	found  []uint32
-	absent []uint64
+	tensor  *Entry    // that the last record of one named
+	savedAt rows.Time // when the checkpoint was written
+	ids     []byte
+	found   []uint32
+	absent  []uint64
 }
 
 func (l *loader) take(record []byte) (err error) {
@@ -124,6 +126,8 @@ func (l *loader) take(record []byte) (err error) {
 		if kind := d.optimizer(); !d.bad {
 			l.tensor, err = l.declare(key, spec, size, kind)
 		}
+	case kind == recordHead:
+		err = l.takeHead(d)
 	case kind == recordRows:
 		err = l.takeRows(d)
 	case (kind == recordValues || kind == recordState) && l.tensor != nil:
@@ -203,61 +207,6 @@ func (s *Store) errLoading(key string, err error) error {
 	return fmt.Errorf("server %d has no room for key %s: %w", s.rank, wire.Quote(key), err)
 }
 
-// rowsHead describes some saved rows.
-type rowsHead struct {
-	key   string
-	width int
-	init  rows.Init
-	kind  optimize.Kind
-	steps uint64
-}
-
-func (l *loader) takeRows(d *decoder) error {
-	head := rowsHead{string(d.text()), int(d.below(wire.MaxWidth + 1)), d.init(), d.optimizer(), d.number()}
-	count := int(d.below(wire.MaxPart))
-	if d.require(head.width > 0 && len(d.rest) == count*rowSize(head.width, head.kind)); d.bad {
-		return nil
-	}
-	columns := [][]byte{d.rest[:8*count]}
-	for i := range 1 + len(head.kind.States()) {
-		columns = append(columns, d.rest[(8+4*head.width*i)*count:][:4*head.width*count])
-	}
-	return l.putRows(head, columns)
-}
-
-// putRows stores rows, given as their ids, their values and each array of their state. It may change those slices.
-func (l *loader) putRows(head rowsHead, columns [][]byte) (err error) {
-	e := l.entries[head.key]
-	if e == nil {
-		if e, err = l.newTable(head.key, head.width, head.init); err != nil {
-			return l.errLoading(head.key, err)
-		}
-		l.insert(e, 0)
-	}
-	like := wire.Request{Op: wire.PushRows, Spec: wire.Spec{Shape: []int64{0, int64(head.width)}}, Init: head.init}
-	if err = errors.Join(e.check(&like), e.adopt(head.kind)); err != nil {
-		return err
-	}
-	t, ids := e.table, columns[0]
-	l.found, l.absent = container.Zeroed(l.found, l.keepRows(columns...)), l.absent[:0]
-	t.LookUp(l.found, ids)
-	for i, row := range l.found {
-		if row == rows.Absent {
-			l.absent = append(l.absent, le.Uint64(ids[8*i:]))
-		}
-	}
-	if err = l.reserve(t, l.absent, e.kind); err != nil {
-		return l.errLoading(head.key, err)
-	}
-	t.Kind, t.Steps = e.kind, max(t.Steps, head.steps)
-	t.AddAbsent(l.found, ids)
-	for i, column := range t.columns(head.kind)[1:] {
-		column.Set(l.found, columns[1+i])
-	}
-	l.recount(t)
-	return nil
-}
-
 // takeItem takes a key of a checkpoint in format 1.
 func (l *loader) takeItem(ctx context.Context, from checkpoint.Source) error {
 	if from.Init != nil {
@@ -290,26 +239,6 @@ func (l *loader) takeItemPart(from checkpoint.Source, e *Entry, i int, offset in
 	state, err := l.fill(e, &p.state, len(roles)*size)
 	for j := 0; err == nil && j < len(roles); j++ {
 		err = from.Read(roles[j], state[j*size:][:size], offset)
-	}
-	return err
-}
-
-func (l *loader) takeTable(ctx context.Context, from checkpoint.Source) (err error) {
-	head := rowsHead{from.Key, int(from.Shape[1]), *from.Init, from.Optimizer, from.Steps[0]}
-	roles, each := append([]string{checkpoint.IDs, checkpoint.Values}, head.kind.States()...), int64(wire.MaxPart/(4*head.width))
-	columns := make([][]byte, len(roles))
-	for first := int64(0); err == nil && (first == 0 || first < from.Shape[0]); first += each {
-		for i, role := range roles {
-			cell := 4 * int64(head.width)
-			if i == 0 {
-				cell = 8
-			}
-			columns[i] = container.Zeroed(columns[i], int(cell*min(each, from.Shape[0]-first)))
-			err = errors.Join(err, from.Read(role, columns[i], first*cell))
-		}
-		if err = cmp.Or(err, ctx.Err()); err == nil {
-			err = l.putRows(head, columns)
-		}
 	}
 	return err
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -159,7 +160,7 @@ func (s *Store) logChange(b *Batch, c *Change) error {
 		return nil
 	}
 	l.head = appendChange(appendNumbers(appendTx(l.head[:0], recordChange, b), uint64(c.index)), c)
-	if err := s.reserveLog(len(l.head), c.Op == wire.Delete); err != nil {
+	if err := s.reserveLog(len(l.head), c.Op == wire.Delete || c.drops()); err != nil {
 		return err
 	}
 	if b.segment == 0 {
@@ -175,7 +176,7 @@ func (s *Store) logPiece(b *Batch, c *Change, i int) error {
 		return nil
 	}
 	l.head = appendNumbers(appendTx(l.head[:0], recordPiece, b), uint64(c.index), uint64(i))
-	if err := s.reserveLog(len(l.head)+block.Len(), false); err != nil {
+	if err := s.reserveLog(len(l.head)+block.Len(), c.drops()); err != nil {
 		return err
 	}
 	if block.Len() < borrowFrom {
@@ -189,12 +190,27 @@ func (s *Store) logPiece(b *Batch, c *Change, i int) error {
 	return nil
 }
 
-// logEnd logs a commit or a drop, for which the log always has room.
-func (s *Store) logEnd(b *Batch, kind byte) {
-	if l := s.log; l != nil && b.segment != 0 {
-		l.head = appendNumbers(appendTx(l.head[:0], kind, b), uint64(b.Stamp))
-		b.Logged = l.append(nil)
-		l.Sync()
+// logEnd logs a commit or a drop, for which the log always has room. It reports whether there is a record to sync.
+func (s *Store) logEnd(b *Batch, kind byte) bool {
+	l := s.log
+	if l == nil || b.segment == 0 {
+		return false
+	}
+	if l.head = appendNumbers(appendTx(l.head[:0], kind, b), uint64(b.Stamp)); kind == recordCommit && b.time != 0 {
+		l.head = appendNumbers(l.head, b.time)
+	}
+	b.Logged = l.append(nil)
+	return true
+}
+
+// logEviction logs that the rows of a sheet have gone, up to one. Replaying the commits gives the same, except for a server that loads only
+// some of the rows, and for the time at which expired rows free their memory. So it does without on a full disk, and leaves a new log empty.
+func (s *Store) logEviction(key string, sheet int, last rows.Label, at rows.Time) {
+	if l := s.log; l != nil && l.appended > 0 {
+		l.head = appendNumbers(appendText(append(l.head[:0], recordEvicted), key), uint64(sheet), last.ID, last.Written, at)
+		if s.reserveLog(len(l.head), true) == nil {
+			l.append(nil)
+		}
 	}
 }
 

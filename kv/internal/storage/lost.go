@@ -70,7 +70,7 @@ func (s *Store) LoseTable(known wire.TableEntry) error {
 	if s.entries[string(known.Key)] != nil {
 		return nil
 	}
-	e, err := s.newTable(string(known.Key), known.Width, known.Init)
+	e, err := s.newTable(tableHead{key: string(known.Key), width: known.Width, init: known.Init, seed: core.NewID(), policy: known.Policy})
 	if err == nil {
 		e.lost = true
 		s.insert(e, 0)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
+	"time"
 
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
@@ -22,11 +23,13 @@ const (
 	recordDrop    = '-'
 	recordSession = 's'
 	recordCut     = '|'
+	recordEvicted = 'e'
 
 	recordDeleted = 'D'
 	recordTensor  = 'T'
 	recordValues  = 'V'
 	recordState   = 'S'
+	recordHead    = 'H'
 	recordRows    = 'R'
 )
 
@@ -36,6 +39,8 @@ const (
 	modeSet    = 's'
 	modeStep   = 'g'
 	modeDelete = 'd'
+	modeReset  = 'r'
+	modeDrop   = 'x'
 )
 
 var errRecord = errors.New("a record describes what cannot be")
@@ -128,13 +133,27 @@ func (d *decoder) optimizer() (kind optimize.Kind) {
 }
 
 func appendInit(b []byte, init rows.Init) []byte {
-	return appendNumbers(b, uint64(init.Kind), uint64(math.Float32bits(init.Scale)), init.Seed)
+	return appendText(appendNumbers(b, uint64(init.Kind), uint64(math.Float32bits(init.Scale)), init.Seed), init.DType().String())
 }
 
 func (d *decoder) init() rows.Init {
 	init := rows.Init{Kind: rows.InitKind(d.below(math.MaxUint8)), Scale: math.Float32frombits(uint32(d.number())), Seed: d.number()}
-	d.require(init.Check() == nil)
+	t, err := dtype.Parse(string(d.text()))
+	if t != dtype.Float32 {
+		init.Type = t
+	}
+	d.require(err == nil && init.Check() == nil)
 	return init
+}
+
+func appendPolicy(b []byte, p rows.Policy) []byte {
+	return appendNumbers(b, uint64(p.MaxRows), uint64(p.ExpireAfter), uint64(p.AdmitAfter))
+}
+
+func (d *decoder) policy() rows.Policy {
+	p := rows.Policy{MaxRows: int64(d.number()), ExpireAfter: time.Duration(d.number()), AdmitAfter: int64(d.number())}
+	d.require(p.Check() == nil)
+	return p
 }
 
 // appendChange appends what follows the transaction and the index in a change's record.
@@ -149,13 +168,17 @@ func appendChange(b []byte, c *Change) []byte {
 		return b
 	case c.Steps():
 		mode = modeStep
+	case c.drops():
+		mode = modeDrop
+	case c.Flags.Has(wire.FlagSet) && c.Flags.Has(wire.FlagReset):
+		mode = modeReset
 	case c.Flags.Has(wire.FlagSet):
 		mode = modeSet
 	}
 	b = appendSpec(appendText(appendNumbers(b, mode), c.Name), c.Spec)
 	b = appendNumbers(b, uint64(c.Offset), uint64(c.Length), number(c.Op.Rows()))
 	if c.Op.Rows() {
-		b = appendNumbers(appendInit(b, c.Init), number(c.Flags.Has(wire.FlagFirst)))
+		b = appendNumbers(appendPolicy(appendInit(b, c.Init), c.Policy), number(c.Flags.Has(wire.FlagFirst)))
 	}
 	if r := &c.Rule; c.Steps() {
 		b = appendText(b, r.Kind.String())
@@ -179,11 +202,15 @@ func (d *decoder) change() (r wire.Request, payload []byte) {
 	r.Spec, _ = d.spec()
 	r.Offset, r.Length = d.below(math.MaxInt64), d.below(math.MaxInt64)
 	if d.number() != 0 {
-		r.Op, r.Init, r.Flags = wire.PushRows, d.init(), wire.Flags(d.below(2))*wire.FlagFirst
+		r.Op, r.Init, r.Policy, r.Flags = wire.PushRows, d.init(), d.policy(), wire.Flags(d.below(2))*wire.FlagFirst
 	}
 	switch mode {
 	case modeSet:
 		r.Flags |= wire.FlagSet
+	case modeReset:
+		r.Flags |= wire.FlagSet | wire.FlagReset
+	case modeDrop:
+		r.Flags |= wire.FlagDrop
 	case modeStep:
 		setting := func() float64 { return math.Float64frombits(d.number()) }
 		r.Flags |= wire.FlagStep
@@ -195,8 +222,25 @@ func (d *decoder) change() (r wire.Request, payload []byte) {
 	return r, nil
 }
 
-// appendHead begins a record of so many rows of a table, as it was when it was frozen.
-func (t *table) appendHead(b []byte, key string, count int) []byte {
-	b = appendInit(appendNumbers(appendText(append(b, recordRows), key), uint64(t.Width)), t.Init)
-	return appendNumbers(appendText(b, t.frozenKind.String()), t.frozenSteps, uint64(count))
+func (h *tableHead) append(b []byte) []byte {
+	b = appendInit(appendNumbers(appendText(append(b, recordHead), h.key), uint64(h.width)), h.init)
+	return appendNumbers(appendPolicy(b, h.policy), h.seed, h.clock)
 }
+
+func (d *decoder) tableHead() tableHead {
+	h := tableHead{key: string(d.text()), width: int(d.below(wire.MaxWidth + 1)), init: d.init(), policy: d.policy(), seed: d.number(), clock: d.number()}
+	d.require(h.width > 0)
+	return h
+}
+
+// appendRowsHead begins a record of so many rows of a sheet, as it was when it was frozen.
+func (sh *sheet) appendRowsHead(b []byte, key string, count int) []byte {
+	b = appendNumbers(appendText(append(b, recordRows), key), uint64(sh.number))
+	return appendNumbers(appendText(b, sh.frozenKind.String()), sh.frozenSteps, uint64(count))
+}
+
+func appendLabel(b []byte, l rows.Label) []byte {
+	return le.AppendUint64(le.AppendUint64(b, l.ID), l.Written)
+}
+
+func parseLabel(b []byte) rows.Label { return rows.Label{ID: le.Uint64(b), Written: le.Uint64(b[8:])} }

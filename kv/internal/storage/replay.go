@@ -13,6 +13,7 @@ import (
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/commit"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -63,6 +64,8 @@ func (r *replayer) take(segment uint64, record []byte) error {
 		if stamp == r.cut {
 			r.cut = 0
 		}
+	case recordEvicted:
+		r.takeEviction(d)
 	case recordChange, recordPiece, recordCommit, recordDrop:
 		err = r.takeTx(segment, kind, d)
 	default:
@@ -72,6 +75,20 @@ func (r *replayer) take(segment uint64, record []byte) error {
 		return errRecord
 	}
 	return err
+}
+
+func (r *replayer) takeEviction(d *decoder) {
+	e, number, last, at := r.entries[string(d.text())], d.below(sheetCount), rows.Label{ID: d.number(), Written: d.number()}, d.number()
+	if d.bad || e == nil || e.table == nil {
+		return
+	}
+	if last.ID++; last.ID == 0 {
+		last.Written++
+	}
+	for err := errTurn; err != nil; { // With no checkpoint under way, it can only run out of its turn.
+		err = r.evict(e, e.table.sheets()[number], last, math.MaxInt64, max(at, 1))
+	}
+	r.rest(e.table)
 }
 
 // forget keeps the receipts in a first pass, where they come from several servers.
@@ -88,6 +105,9 @@ func (r *replayer) takeTx(segment uint64, kind byte, d *decoder) error {
 	case d.bad:
 	case kind == recordCommit:
 		stamp := wire.Stamp(d.number())
+		if b != nil && len(d.rest) > 0 {
+			b.time = d.number()
+		}
 		r.Commits.Restore(time.Time{}, commit.Session{Client: id.Client})
 		r.Commits.Committed(id, stamp, solo)
 		d.require(b != nil || r.cut != 0 || r.receiptsOnly)
@@ -141,10 +161,8 @@ func (r *replayer) end(b *Batch, stamp wire.Stamp) error {
 	if stamp == 0 {
 		return nil
 	}
-	for _, c := range b.changes {
-		if c.Op.Rows() && c.Size > 0 {
-			c.Shape[0] = int64(r.keepRows(c.Piece(IDsPiece), c.Piece(RowsPiece)))
-		}
+	if b.time == 0 {
+		b.time = r.now()
 	}
 	err := b.Check()
 	if err != nil {

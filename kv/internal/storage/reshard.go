@@ -3,6 +3,7 @@ package storage
 import (
 	"cmp"
 
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/kv/reduce"
 )
@@ -22,14 +23,18 @@ func (s *Store) wantsPart(key string, l wire.Layout, i int) bool {
 	return now.First(s.wanted.rank, start-start%now.Part) < start+int64(s.partSize(l, i))
 }
 
-// keepRows moves the rows that are to be loaded to the front of their columns, of which the first has the ids. It returns how many they are.
-func (s *Store) keepRows(columns ...[]byte) (kept int) {
-	count := len(columns[0]) / 8
+func (s *Store) wantsRow(id uint64) bool {
+	return s.wanted == nil || wire.RowHome(id, s.wanted.servers) == s.wanted.rank
+}
+
+// keepRows moves the rows that are to be loaded to the front of their columns, of which the first has the labels. It returns how many they are.
+func (s *Store) keepRows(columns [][]byte) (kept int) {
+	count := len(columns[0]) / rows.LabelSize
 	if s.wanted == nil {
 		return count
 	}
 	for i := range count {
-		if wire.RowHome(le.Uint64(columns[0][8*i:]), s.wanted.servers) != s.wanted.rank {
+		if !s.wantsRow(parseLabel(columns[0][rows.LabelSize*i:]).ID) {
 			continue
 		}
 		for _, column := range columns {
@@ -79,6 +84,13 @@ func (s *Storage) reshard(into *Store, c wire.CheckpointID, log wire.LogID, serv
 		into.put(&p.data, nil)
 		into.put(&p.state, nil)
 	}
+	for e := range into.tables { // No server has the graves of the rows that it holds now.
+		e.table.clock++
+		for _, sh := range e.table.sheets() {
+			sh.Gone = rows.Graves{Horizon: e.table.clock, Last: e.table.clock}
+		}
+	}
+	into.orderTables()
 	return nil
 }
 
@@ -151,25 +163,27 @@ func (m *merger) mergePiece(e *Entry, dst *part, size, to int, src *part, from, 
 
 func (m *merger) mergeTable(old *Store, from *Entry) error {
 	t := from.table
+	t.clock = t.mark
 	if m.entries[from.Key] == nil {
 		old.used, old.stored, old.payload, from.table = old.used-t.cost, old.stored-t.cost, old.payload-t.payload, nil
-		t.cost, t.payload = 0, 0
+		t.cost, t.payload, t.TableCounts = 0, 0, wire.TableCounts{}
 		m.insert(&Entry{Entry: from.Entry, table: t, kind: from.kind}, 0)
 		m.recount(t)
 		return nil
 	}
-	head, each := rowsHead{from.Key, t.Width, t.Init, t.Kind, t.Steps}, int64(wire.MaxPart/(4*t.Width))
-	columns := make([][]byte, len(t.columns(t.Kind)))
-	for first := int64(0); first == 0 || first < t.Rows(); first += each {
-		for i, column := range t.columns(t.Kind) {
-			columns[i] = columns[i][:0]
-			for row := first; row < min(first+each, t.Rows()); row++ {
-				columns[i] = append(columns[i], column.Cell(uint32(row))...)
+	e, err := m.declareTable(t.head(from.Key))
+	var taken []uint32
+	var saved []byte
+	for i, sh := range t.sheets() {
+		each := int64(max(wire.MaxPart/sh.rowSize(sh.Kind), 1))
+		for first := int64(0); err == nil && (first == 0 || first < sh.Rows()); first += each {
+			taken = taken[:0]
+			for row := first; row < min(first+each, sh.Rows()); row++ {
+				taken = append(taken, uint32(row))
 			}
-		}
-		if err := m.putRows(head, columns); err != nil {
-			return err
+			saved = sh.appendRows(saved[:0], taken, sh.Kind)
+			err = m.putRows(e, e.table.sheets()[i], sh.Kind, sh.Steps, saved)
 		}
 	}
-	return nil
+	return err
 }

@@ -3,9 +3,7 @@ package storage
 import (
 	"errors"
 	"math"
-	"slices"
 
-	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/storage/checkpoint"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
@@ -91,8 +89,9 @@ type saving struct {
 	carried []carried
 	marked  bool // the log has the record of its cut
 
-	// It saves the graves, and then the listing. These say how far it has come.
+	// It saves the graves, the heads of the tables, and then the listing. These say how far it has come.
 	grave  int
+	headed uint64
 	serial uint64
 	next   int // a part, or a word of a table's pending rows
 	begun  bool
@@ -184,25 +183,6 @@ func (v *saving) end() {
 // needs reports whether an entry as it is now has yet to be saved.
 func (v *saving) needs(e *Entry) bool { return e.stamp >= v.since && e.serial >= v.serial }
 
-// freeze fixes which of a table's rows are saved. It comes before the first commit that the checkpoint does not hold.
-func (v *saving) freeze(e *Entry) {
-	t := e.table
-	if t.frozenAt == v.hold.Stamp {
-		return
-	}
-	if t.frozenAt <= v.store.saved {
-		t.unsaved = nil
-	}
-	for i, word := range t.unsaved {
-		*container.At((*[]uint64)(&t.changed), i) |= word
-	}
-	t.unsaved, t.pending, t.changed = t.changed, slices.Clone(t.changed), nil
-	if v.base == nil {
-		t.pending = append(slices.Repeat(rowSet{1<<64 - 1}, int(t.Rows()/64)), 1<<(t.Rows()%64)-1)
-	}
-	t.frozenAt, t.frozenKind, t.frozenSteps = v.hold.Stamp, t.Kind, t.Steps
-}
-
 // A bundle is the records that one turn has gathered. Each is a run of heads, and then a block that the bundle owns, or none.
 type bundle struct {
 	heads   []byte
@@ -236,6 +216,13 @@ func (v *saving) gather(u *bundle) bool {
 			u.heads = appendText(append(u.heads, recordDeleted), g.key)
 			u.add(nil)
 		}
+	}
+	for i, listed := range s.from(v.headed) {
+		e := v.hold.version(listed)
+		if u.full() || i == scanLength || e != nil && e.table != nil && e.stamp >= v.since && !v.gatherHeads(u, e) {
+			return false
+		}
+		v.headed = listed.serial + 1
 	}
 	if u.full() {
 		return false
@@ -279,21 +266,6 @@ func (v *saving) gatherEntry(u *bundle, e *Entry) bool {
 		}
 	}
 	return v.next == len(e.parts)
-}
-
-func (v *saving) gatherRows(u *bundle, e *Entry) bool {
-	t := e.table
-	v.freeze(e)
-	for !u.full() {
-		v.rows = t.pending.take(v.rows[:0], &v.next, max(wire.MaxPart/rowSize(t.Width, t.frozenKind), 1))
-		if len(v.rows) == 0 && v.begun {
-			t.pending = nil
-			return true
-		}
-		v.begun, u.heads = true, t.appendRows(t.appendHead(u.heads, e.Key, len(v.rows)), v.rows)
-		u.add(nil)
-	}
-	return false
 }
 
 // write is for a goroutine of its own. It reads the store a bundle at a time, through the first loop.

@@ -196,6 +196,7 @@ func (s *Storage) install(a wire.Assignment, l loaded) {
 	s.Store, s.loading, l.loading = l.Store, nil, false
 	s.State = State{Origin: a.Origin, Latest: a.Checkpoint, Log: l.log, Unsettled: l.unsettled || a.Replaces}
 	l.account()
+	l.sweep()
 	l.follow(s.Follower)
 	now := time.Now()
 	l.Commits.Restarted(now)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -69,14 +70,16 @@ const (
 	savedTensor = "T\x01w\x07float32\x01\x01\x08momentum"
 	savedValues = "V\x00\x03\x00\x00\x00\x40"
 	savedState  = "S\x00\x00\x00\x00\x00"
-	savedRows   = "R\x01t\x01\x00\x00\x00\x03sgd\x00\x01" + "\x09\x00\x00\x00\x00\x00\x00\x00" + "\x00\x00\x80\x3f"
+	zeros       = "\x00\x00\x00\x00\x00\x00\x00"
+	savedHead   = "H\x01t\x01\x00\x00\x00\x07float32\x0a\x00\x03\x07\x06\x00\x01\x02" + "\x08" + zeros + "\x04" + zeros
+	savedRows   = "R\x01t\x00\x03sgd\x00\x01" + "\x09" + zeros + "\x05" + zeros + "\x00\x00\x80\x3f"
 )
 
 func TestTheStoredRecordsKeepTheirMeaning(t *testing.T) {
 	s, _ := start(t)
 	s.loading = newStore(&s.Config, 0, 1)
 	l, r := &loader{Store: s.loading}, &replayer{Store: s.loading, open: map[wire.TxID]*Batch{}}
-	for _, record := range []string{savedTensor, savedValues, savedState, savedRows} {
+	for _, record := range []string{savedTensor, savedValues, savedState, savedHead, savedRows} {
 		require.NoError(t, l.take([]byte(record)))
 	}
 	for _, record := range []string{logged, loggedPiece, committed} {
@@ -85,15 +88,18 @@ func TestTheStoredRecordsKeepTheirMeaning(t *testing.T) {
 	w, table := l.entries["w"], l.entries["t"].table
 	require.Equal(t, []float32{3}, optimize.Floats(w.parts[0].data.Bytes()))
 	require.Equal(t, []any{optimize.Momentum, uint64(3)}, []any{w.kind, w.parts[0].steps})
-	require.Equal(t, []any{uint64(9), []float32{1}}, []any{le.Uint64(table.IDs.Cell(0)), optimize.Floats(table.Values.Cell(0))})
+	require.Equal(t, []any{rows.Label{ID: 9, Written: 5}, []float32{1}}, []any{table.Label(0), optimize.Floats(table.Values.Cell(0))})
+	require.Equal(t, tableHead{"t", 1, rows.Init{}, 7, rows.Policy{MaxRows: 10, AdmitAfter: 3}, 6}, table.head("t"))
+	require.Equal(t, []rows.Label{{ID: 8, Written: 4}}, table.Gone.After(0))
 	require.EqualValues(t, 1, r.Commits.Receipt(wire.TxID{Client: 7, Seq: 1}))
 }
 
 // FuzzRecords gives any records to a checkpoint's loader, and then to the log's. The store's count of its memory must hold.
 func FuzzRecords(f *testing.F) {
 	f.Add([]byte(savedTensor), []byte(savedValues), []byte(logged), []byte(loggedPiece), []byte(committed))
-	f.Add([]byte(savedRows), []byte("D\x01t"), []byte("s\x07\x01"), []byte("c"+tx+"\x00d\x01t"), []byte(committed))
-	f.Add([]byte(savedTensor), []byte(savedState), []byte("c"+tx+"\x00g\x01t\x07float32\x02\x01\x01\x00\x04\x01\x00\x00\x00\x01\x04adam\x00\x00\x00\x01\x00"), []byte("|\x02"), []byte(committed))
+	f.Add([]byte(savedHead), []byte(savedRows), []byte("e\x01t\x00\x09\x05\x07"), []byte("c"+tx+"\x00x\x01t\x07float32\x02\x01\x01\x00\x04\x01\x00\x00\x00\x07float32\x01\x01\x02\x01"), []byte(committed+"\x09"))
+	f.Add([]byte(savedHead), []byte("D\x01t"), []byte("s\x07\x01"), []byte("c"+tx+"\x00d\x01t"), []byte(committed))
+	f.Add([]byte(savedTensor), []byte(savedState), []byte("c"+tx+"\x00g\x01t\x07float32\x02\x01\x01\x00\x04\x01\x00\x00\x00\x07float32\x00\x00\x02\x01\x04adam\x00\x00\x00\x01\x00"), []byte("|\x02"), []byte(committed))
 	f.Fuzz(func(t *testing.T, a, b, c, d, e []byte) {
 		s, _ := start(t)
 		store := newStore(&s.Config, 0, 1)

@@ -14,6 +14,7 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/container"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
+	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
@@ -44,6 +45,10 @@ type Store struct {
 	listing []*Entry // in order of arrival, so that it can be read a page at a time while keys come and go
 	deleted int      // of those
 	serials uint64
+
+	tables  map[*Entry]struct{}
+	clock   rows.Time // see now
+	sweepAt time.Time // or zero
 
 	holds   []*Hold
 	breakAt time.Time              // when the clients' snapshots give way to the writes that wait for memory, or zero
@@ -93,7 +98,7 @@ type part struct {
 }
 
 func newStore(cfg *Config, rank, servers int) *Store {
-	s := &Store{host: cfg.Host, rank: rank, servers: servers, loading: true, entries: map[string]*Entry{}, witnessed: cfg.Disk == nil && servers > 1}
+	s := &Store{host: cfg.Host, rank: rank, servers: servers, loading: true, entries: map[string]*Entry{}, tables: map[*Entry]struct{}{}, witnessed: cfg.Disk == nil && servers > 1}
 	s.memory, s.changes = memory{pool: cfg.Pool, limit: cfg.Pool.Limit()}, changes{disk: cfg.Disk, saved: 1, lastCut: 1}
 	s.life, s.end = context.WithCancel(cfg.Life)
 	s.patience = cfg.PeerTimeout / 2
@@ -126,10 +131,14 @@ func (s *Store) insert(e *Entry, stamp wire.Stamp) {
 	s.entries[e.Key], s.listing = e, append(s.listing, e)
 	s.chargeStored(e.heap())
 	s.countShare(e, 1)
+	if e.table != nil {
+		s.tables[e] = struct{}{}
+	}
 }
 
 func (s *Store) remove(e *Entry) {
 	delete(s.entries, e.Key)
+	delete(s.tables, e)
 	s.chargeStored(-e.heap())
 	s.countShare(e, -1)
 	for i := range e.parts {
@@ -159,7 +168,7 @@ func (s *Store) from(serial uint64) []*Entry {
 
 // Deadline is when Tick is next due, or the zero time.
 func (s *Store) Deadline() time.Time {
-	due := slices.DeleteFunc([]time.Time{s.Commits.Deadline(), s.tidyAt, s.breakAt}, time.Time.IsZero)
+	due := slices.DeleteFunc([]time.Time{s.Commits.Deadline(), s.tidyAt, s.breakAt, s.sweepAt}, time.Time.IsZero)
 	if len(due) == 0 {
 		return time.Time{}
 	}
@@ -171,6 +180,9 @@ func (s *Store) Tick(now time.Time) {
 	s.Commits.Tick(now)
 	if !s.tidyAt.IsZero() && !now.Before(s.tidyAt) {
 		s.tidy()
+	}
+	if !s.sweepAt.IsZero() && !now.Before(s.sweepAt) {
+		s.sweep()
 	}
 	if !s.breakAt.IsZero() && !now.Before(s.breakAt) {
 		s.breakAt = time.Time{}
@@ -227,16 +239,6 @@ func (s *Store) Tensors(cursor uint64, h *Hold, prefix string, all bool) []byte 
 	})
 }
 
-// Tables returns a page of the tables; see [wire.Tables].
-func (s *Store) Tables(cursor uint64) []byte {
-	return s.page(cursor, nil, func(e *Entry, b []byte) []byte {
-		if e.table == nil {
-			return b
-		}
-		return append(append(b, wire.JSON(wire.TableEntry{Key: []byte(e.Key), Width: e.table.Width, Init: e.table.Init, Rows: e.table.Rows()})...), '\n')
-	})
-}
-
 // Key returns a key as a string, with no allocation if it is stored.
 func (s *Store) Key(key []byte) string {
 	if e := s.entries[string(key)]; e != nil {
@@ -260,15 +262,12 @@ func (s *Store) Stat(key string, h *Hold) ([]byte, error) {
 // check compares a request's tensor or table with the stored one.
 func (e *Entry) check(r *wire.Request) error {
 	switch t := e.table; {
-	case t == nil && r.Op.Rows():
-		return wire.NotTable(e.Key, e.Spec)
-	case t == nil && !e.Equal(r.Spec):
-		return wire.StoredMismatch(e.Key, e.Spec, r.Spec)
-	case t != nil && !r.Op.Rows():
+	case r.Op.Rows():
+		return e.checkTable(int(r.Shape[1]), r.Init)
+	case t != nil:
 		return wire.NotTensor(e.Key)
-	case t != nil && (int64(t.Width) != r.Shape[1] || t.Init != r.Init):
-		return core.Errorf(wire.ErrMismatch, "table %s has rows of %d from %v, but this call gives %d from %v",
-			wire.Quote(e.Key), t.Width, t.Init, r.Shape[1], r.Init).Fix("describe the table the same way everywhere, or use another key")
+	case !e.Equal(r.Spec):
+		return wire.StoredMismatch(e.Key, e.Spec, r.Spec)
 	}
 	return nil
 }
@@ -335,8 +334,8 @@ func (s *Store) Describe(r *wire.ServerReport, most int) {
 			r.Bytes += int64(len(e.parts[i].data.bytes()))
 		}
 		if t := e.table; t != nil {
-			size = t.Rows() * 4 * int64(t.Width)
-			r.Rows, r.Bytes = r.Rows+t.Rows(), r.Bytes+size
+			size = t.shown * int64(t.Init.Bytes()*t.Width)
+			r.Rows, r.Bytes, r.HasTables, r.Tables = r.Rows+t.shown, r.Bytes+size, true, append(r.Tables, e.tableEntry())
 		}
 		if e.lacks() {
 			r.Lost++

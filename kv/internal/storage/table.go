@@ -1,84 +1,142 @@
 package storage
 
 import (
-	"math/bits"
 	"slices"
+	"time"
 
-	"github.com/pinion-ps/pinion/kv/internal/container"
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
 	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// A table's rows change in place. A checkpoint saves those that have changed since the last,
-// and a commit first sets aside those of its rows that the checkpoint has yet to save.
+// A table is two sheets: its rows, and a row of one value for each id that waits to be admitted, which counts its updates.
+// What happens to either depends only on the commits and on their times, which are logged.
 type table struct {
-	*rows.Table
+	*sheet
+	counts *sheet
+	policy rows.Policy
+
 	owners  int // the present entry, and a checkpoint's version of it
 	cost    int64
 	payload int64
 
-	changed rowSet // since it was last frozen
-	unsaved rowSet // before that, and since the last checkpoint that is whole
-	pending rowSet // what the checkpoint under way has yet to save
+	clock   rows.Time // of its last write
+	claimed bool      // by a batch, from its check until it has been applied
+	floor   rows.Time // while that is applied: rows that were written before it have expired
 
-	frozenAt    wire.Stamp
-	frozenKind  optimize.Kind
-	frozenSteps uint64
+	// These are as of the last batch that has been applied wholly. Every later write or removal is after mark.
+	mark  rows.Time
+	shown int64 // rows
+
+	wire.TableCounts
+
+	frozenAt wire.Stamp
+	frozen   tableHead
 }
 
-// A rowSet has a bit for each row.
-type rowSet []uint64
+// A tableHead is what a checkpoint has of a table beside its sheets.
+type tableHead struct {
+	key    string
+	width  int
+	init   rows.Init
+	seed   uint64
+	policy rows.Policy
+	clock  rows.Time
+}
 
-func (r rowSet) has(row uint32) bool { return int(row/64) < len(r) && r[row/64]>>(row%64)&1 != 0 }
-func (r rowSet) remove(row uint32)   { r[row/64] &^= 1 << (row % 64) }
-func (r *rowSet) add(row uint32)     { *container.At((*[]uint64)(r), int(row/64)) |= 1 << (row % 64) }
+type sheet struct {
+	*rows.Table
+	number int
+	sheetSaves
+}
 
-// take removes up to most rows from the word at *from on, and appends them to taken.
-func (r rowSet) take(taken []uint32, from *int, most int) []uint32 {
-	for *from < len(r) && len(taken) < most {
-		if word := r[*from]; word == 0 {
-			*from++
-		} else {
-			taken, r[*from] = append(taken, uint32(*from*64+bits.TrailingZeros64(word))), word&(word-1)
-		}
+const sheetCount = 2
+
+func (t *table) sheets() [sheetCount]*sheet { return [...]*sheet{t.sheet, t.counts} }
+
+func (t *table) head(key string) tableHead {
+	return tableHead{key, t.Width, t.Init, t.Seed(), t.policy, t.clock}
+}
+
+func (s *Store) newSheet(number, width int, init rows.Init, seed uint64) (*sheet, error) {
+	t, err := rows.New(s.pool, width, init, seed)
+	if err != nil && s.compact() {
+		t, err = rows.New(s.pool, width, init, seed)
 	}
-	return taken
+	return &sheet{Table: t, number: number}, err
 }
 
 // newTable returns an entry that is not in the store yet. Its table's memory counts as stored until dropTable.
-func (s *Store) newTable(key string, width int, init rows.Init) (*Entry, error) {
-	t, err := rows.New(s.pool, width, init)
-	if err != nil && s.compact() {
-		t, err = rows.New(s.pool, width, init)
-	}
-	if err != nil {
+func (s *Store) newTable(h tableHead) (_ *Entry, err error) {
+	t := &table{owners: 1, policy: h.policy}
+	if t.sheet, err = s.newSheet(0, h.width, h.init, h.seed); err != nil {
 		return nil, err
 	}
-	e := &Entry{Entry: wire.Entry{Key: key}, table: &table{Table: t, owners: 1}}
-	s.recount(e.table)
-	return e, nil
+	if t.counts, err = s.newSheet(1, 1, rows.Init{}, h.seed); err != nil {
+		t.Free()
+		return nil, err
+	}
+	s.recount(t)
+	return &Entry{Entry: wire.Entry{Key: h.key}, table: t}, nil
 }
 
-// rowSize is that of a row's id, values and state.
-func rowSize(width int, kind optimize.Kind) int { return 8 + 4*width*(1+len(kind.States())) }
+// cellSizes are those of a row's label, its values, and each array of a kind's state.
+func (sh *sheet) cellSizes(kind optimize.Kind) []int {
+	state := 4 * kind.StateWidth(sh.Width)
+	return []int{rows.LabelSize, sh.Init.Bytes() * sh.Width, state, state}[:2+len(kind.States())]
+}
+
+func (sh *sheet) rowSize(kind optimize.Kind) int {
+	return rows.LabelSize + sh.Init.Bytes()*sh.Width + 4*kind.StateWidth(sh.Width)*len(kind.States())
+}
+
+func (sh *sheet) size() int64 { return sh.Rows() * int64(sh.rowSize(sh.Kind)) }
 
 // recount follows a change in the memory of a present table. A byte for each row stands for its three bits, with room to grow.
 func (s *Store) recount(t *table) {
-	cost, payload := t.Bytes()+t.Rows()+changeHeap, t.Rows()*int64(rowSize(t.Width, t.Kind))
+	cost, payload := int64(changeHeap), int64(0)
+	for _, sh := range t.sheets() {
+		cost, payload = cost+sh.Bytes()+sh.Rows(), payload+sh.size()
+	}
 	s.used, s.stored, s.payload = s.used+cost-t.cost, s.stored+cost-t.cost, s.payload+payload-t.payload
 	t.cost, t.payload = cost, payload
 }
 
-func (s *Store) reserve(t *table, ids []uint64, kind optimize.Kind) error {
-	err := t.Reserve(ids, kind)
+func (s *Store) reserve(t *table, sh *sheet, ids []uint64, kind optimize.Kind) error {
+	err := sh.Reserve(ids, kind)
 	if err != nil && s.compact() {
-		t.Trim()
-		err = t.Reserve(ids, kind)
+		sh.Trim()
+		err = sh.Reserve(ids, kind)
 	}
 	s.recount(t)
 	return err
+}
+
+// trim gives back the memory that a table does not need.
+func (s *Store) trim(t *table) {
+	before := t.cost
+	for _, sh := range t.sheets() {
+		sh.Trim()
+	}
+	if s.recount(t); t.cost < before {
+		s.wake()
+	}
+}
+
+// rest follows when no batch is half applied to a table any more.
+func (s *Store) rest(t *table) {
+	s.trim(t)
+	t.claimed, t.floor, t.mark, t.shown = false, 0, max(t.clock, t.Gone.Last), t.Rows()
+	s.clock = max(s.clock, t.mark, t.counts.Gone.Last)
+	s.planSweep(t, sweepEvery)
+}
+
+// now is later than any time that the store has given.
+func (s *Store) now() rows.Time {
+	s.clock = max(s.clock+1, rows.Time(time.Now().UnixNano()))
+	return s.clock
 }
 
 // dropTable ends the present version of a table, which may be nil.
@@ -96,24 +154,40 @@ func (s *Store) releaseTable(t *table) {
 	t.owners--
 	if t.owners == 0 {
 		t.Free()
+		t.counts.Free()
 		s.used, s.freed = s.used-t.cost, s.freed+t.cost
 		s.wake()
 	}
 }
 
-// Table returns the table that a pull of rows reads, or nil if none has been written. It is valid within this turn of the loop.
-func (s *Store) Table(key string, r *wire.Request) (*rows.Table, error) {
-	e := s.entries[key]
+// View returns what a pull of rows reads. It is valid within this turn of the loop.
+func (s *Store) View(key string, width int, init rows.Init) (rows.View, error) {
+	e, v := s.entries[key], rows.View{Width: width, Init: init}
 	switch {
 	case e == nil && s.mayBeLost(key):
-		return nil, s.errLost(key, false)
+		return v, s.errLost(key, false)
 	case e == nil:
-		return nil, nil
+		return v, nil
 	}
-	if err := e.check(r); err != nil {
-		return nil, err
+	if err := e.checkTable(width, init); err != nil {
+		return v, err
 	}
-	return e.table.Table, nil
+	t := e.table
+	if v.Table, v.Floor = t.Table, t.floor; t.policy.ExpireAfter > 0 {
+		v.Floor = max(v.Floor, t.policy.Floor(rows.Time(time.Now().UnixNano())))
+	}
+	return v, nil
+}
+
+func (e *Entry) checkTable(width int, init rows.Init) error {
+	switch t := e.table; {
+	case t == nil:
+		return wire.NotTable(e.Key, e.Spec)
+	case t.Width != width || t.Init != init:
+		return core.Errorf(wire.ErrMismatch, "table %s has rows of %d %v from %v, but this call gives %d %v from %v",
+			wire.Quote(e.Key), t.Width, t.Init.DType(), t.Init, width, init.DType(), init).Fix("describe the table the same way everywhere, or use another key")
+	}
+	return nil
 }
 
 // Logged is how far the log must be synced before anybody hears of what a key has now.
@@ -124,91 +198,69 @@ func (s *Store) Logged(key string) journal.Position {
 	return s.lastDelete
 }
 
-// CheckRows fails if a pull of a stored table has not found rows that may have been lost.
-func (s *Store) CheckRows(key string, found []uint32) error {
-	if s.entries[key].lost && slices.Contains(found, rows.Absent) {
+// Missed counts the ids for which a pull of a stored table has found no row. It fails if those may have been lost.
+func (s *Store) Missed(key string, found []uint32) error {
+	e := s.entries[key]
+	if e.lost && slices.Contains(found, rows.Absent) {
 		return s.errLost(key, true)
 	}
-	return nil
-}
-
-// applyRows changes no value if it fails.
-func (s *Store) applyRows(c *Change) error {
-	t := c.entry.table
-	if err := s.setAside(c); err != nil {
-		return err
-	}
-	stateful := c.Steps() && c.Rule.Kind != optimize.SGD
-	t.Kind = c.entry.kind
-	if stateful && c.Flags.Has(wire.FlagFirst) {
-		t.Steps++ // Adam counts a step even on a server that has none of its rows.
-	}
-	if len(c.pieces) > 0 {
-		t.AddAbsent(c.found, c.Piece(IDsPiece))
-		s.dirtyRows(t, c.found)
-		switch src := c.Piece(RowsPiece); {
-		case c.Steps():
-			t.Apply(c.Rule.At(t.Steps, true), stateful, c.found, src)
-		case c.Flags.Has(wire.FlagSet):
-			t.Values.Set(c.found, src)
-		default: // Adding is a step of SGD with the learning rate -1.
-			t.Apply(optimize.Rule{LearningRate: -1}.At(1, true), false, c.found, src)
-		}
-	}
-	s.recount(t)
-	return nil
-}
-
-func (s *Store) dirtyRows(t *table, found []uint32) {
-	if s.disk == nil {
-		return
-	}
-	size := int64(rowSize(t.Width, t.Kind))
 	for _, row := range found {
-		if !t.changed.has(row) {
-			t.changed.add(row)
-			s.dirtyBytes += size
+		if row == rows.Absent {
+			e.table.Misses++
 		}
 	}
-}
-
-// setAside gives the checkpoint under way the rows that a change is about to overwrite.
-func (s *Store) setAside(c *Change) error {
-	t, v := c.entry.table, s.saving
-	if v == nil || t.pending == nil || t.frozenAt != v.hold.Stamp {
-		return nil
-	}
-	taken := slices.DeleteFunc(slices.Clone(c.found), func(row uint32) bool { return !t.pending.has(row) })
-	if len(taken) == 0 {
-		return nil
-	}
-	head := t.appendHead(nil, c.Name, len(taken))
-	block, err := s.alloc(len(head) + len(taken)*rowSize(t.Width, t.frozenKind))
-	if err != nil {
-		return err
-	}
-	t.appendRows(append(block.Bytes()[:0], head...), taken)
-	for _, row := range taken {
-		t.pending.remove(row)
-	}
-	v.aside = append(v.aside, block)
 	return nil
 }
 
-// appendRows appends the ids of some rows, and then their cells in each column that the table had when it was frozen.
-func (t *table) appendRows(b []byte, taken []uint32) []byte {
-	for _, column := range t.columns(t.frozenKind) {
-		for _, row := range taken {
-			b = append(b, column.Cell(row)...)
-		}
+func (e *Entry) tableEntry() wire.TableEntry {
+	t := e.table
+	return wire.TableEntry{
+		Key: []byte(e.Key), Width: t.Width, Init: t.Init, Policy: t.policy,
+		Rows: t.shown, Bytes: t.cost, Waiting: t.counts.Rows(), TableCounts: t.TableCounts,
 	}
-	return b
 }
 
-func (t *table) columns(kind optimize.Kind) []*rows.Column {
-	columns := []*rows.Column{&t.IDs, &t.Values}
-	for i := range kind.States() {
-		columns = append(columns, &t.State[i])
+// Tables returns a page of the tables; see [wire.Tables].
+func (s *Store) Tables(cursor uint64) []byte {
+	s.sweep()
+	return s.page(cursor, nil, func(e *Entry, b []byte) []byte {
+		if e.table == nil {
+			return b
+		}
+		return append(append(b, wire.JSON(e.tableEntry())...), '\n')
+	})
+}
+
+// Scan returns a page of a table's ids. Its History is only the table's part of that.
+func (s *Store) Scan(key string, q wire.ScanQuery) (wire.ScanPage, error) {
+	v, err := s.View(key, q.Width, q.Init)
+	if err != nil || v.Table == nil {
+		return wire.ScanPage{Done: true}, err
 	}
-	return columns
+	e := s.entries[key]
+	if e.lost {
+		return wire.ScanPage{}, s.errLost(key, true)
+	}
+	if q.Most == 0 {
+		s.sweep()
+	}
+	t := e.table
+	page, ids := wire.ScanPage{History: t.Seed(), Mark: t.mark, Horizon: t.Gone.Horizon, At: q.At}, []uint64(nil)
+	graves := t.Gone.After(q.At.Grave)
+	switch {
+	case q.Most == 0:
+	case q.Since > 0 && q.At.Grave < q.Until:
+		page.At.Grave, page.Gone = q.Until, true
+		for _, grave := range graves {
+			if page.At.Grave = grave.Written; t.Find(grave.ID) == rows.Absent {
+				ids = append(ids, grave.ID)
+			}
+		}
+	default:
+		ids, page.Done = t.Scan(&page.At.Place, q.Since, q.Most)
+	}
+	for _, id := range ids {
+		page.IDs = le.AppendUint64(page.IDs, id)
+	}
+	return page, nil
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/pinion-ps/pinion/core/fabric"
-	"github.com/pinion-ps/pinion/kv/internal/storage/rows"
 	"github.com/pinion-ps/pinion/mempool"
 )
 
@@ -37,14 +36,6 @@ func ParseMembership(payload []byte) (m Membership, err error) {
 		return m, Malformed("membership")
 	}
 	return m, nil
-}
-
-// A TableEntry is one server's part of a table.
-type TableEntry struct {
-	Key   []byte    `json:"key"`
-	Width int       `json:"width"`
-	Init  rows.Init `json:"init"`
-	Rows  int64     `json:"rows"`
 }
 
 // An Order is a step of a snapshot or a checkpoint, or a question from one server to another.
@@ -118,6 +109,8 @@ type ServerReport struct {
 	LogBytes   int64              `json:"log_bytes,omitempty"` // since the last checkpoint
 	Lost       int                `json:"lost,omitempty"`      // keys of which it lacks what its predecessor held
 	Names      []NameReport       `json:"names,omitempty"`
+	HasTables  bool               `json:"has_tables,omitempty"`
+	Tables     []TableEntry       `json:"-"` // which may not fit a message, and so are asked for apart
 	Saves      Saves              `json:"saves,omitzero"`
 	Pool       mempool.Stats      `json:"pool"`
 	Transport  fabric.Stats       `json:"transport"`

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv/dtype"
@@ -63,7 +64,7 @@ const (
 	Push     Op = iota + 1 // has a source
 	Pull                   // has a destination
 	PushRows               // as Push, with the ids as the payload
-	PullRows               // as Pull, with the ids as the payload
+	PullRows               // as Pull; see [Request.Lists] for the payload
 	Extract                // has a destination; the payload is a Selection of a version that the hold Stamp keeps, and the reply Extracted
 	Round                  // has both
 	Send                   // a tensor that an exchange sends, as for Push
@@ -77,6 +78,7 @@ const (
 	Stat                   // the reply is the key's Entry, or empty
 	List                   // the reply is the next cursor, and the entries from the cursor Seq on; with a key, those of versions that start so
 	Tables                 // as List, with a TableEntry in JSON on each line
+	Scan                   // the payload is a ScanQuery, and the reply a ScanPage
 	Consult                // the payload is a Query, and the reply an Answer
 	Missing                // the reply has a byte for each worker, which is 1 if round Seq of the key waits for it
 	Forget                 // leaves the worker's count of the key's rounds, Seq, with the key's home server
@@ -147,6 +149,11 @@ const (
 	FlagLanded                       // a round is one that the worker has finished, with the result in every output; nothing is lent
 	FlagForgetful                    // in Resumed: the worker has left counts with the server's predecessor
 	FlagFailed                       // in Resumed: one of its rounds has failed
+	FlagDrop                         // a PushRows deletes its rows, and lends nothing
+	FlagReset                        // a PushRows that sets them clears their state
+	FlagBags                         // each row of a PullRows is the sum of several
+	FlagWeighted                     // those have weights
+	FlagStored                       // the reply to a PullRows has a byte for each id, which is 1 if it has a row
 )
 
 // Has reports whether a flag is set.
@@ -160,7 +167,8 @@ func (f Flags) Has(flag Flags) bool { return f&flag != 0 }
 //	Slot     and Stamp, unless the op is collective: a uint32 and a uint64
 //	Stamp    for a round
 //	Rule     for a push of gradients: its kind, and five float64
-//	Init     for rows: its kind, a float32 and the seed
+//	Init     for rows: its kind, a float32, the seed and its type
+//	Policy   for a push of rows: three int64
 //	the key
 type Request struct {
 	Op    Op
@@ -177,9 +185,10 @@ type Request struct {
 	Offset, Length int64
 
 	Spec
-	Rule optimize.Rule
-	Init rows.Init
-	Key  []byte
+	Rule   optimize.Rule
+	Init   rows.Init
+	Policy rows.Policy
+	Key    []byte
 
 	// Size is the whole tensor's length. Parse works it out.
 	Size int64
@@ -189,7 +198,8 @@ const (
 	requestHead = 35
 	slotSize    = 4 + 8
 	ruleSize    = 1 + 5*8
-	initSize    = 1 + 4 + 8
+	initSize    = 1 + 4 + 8 + 1
+	policySize  = 3 * 8
 )
 
 var le = binary.LittleEndian
@@ -223,7 +233,10 @@ func (r *Request) Append(b []byte, key string) []byte {
 	}
 	if r.Op.Rows() {
 		b = le.AppendUint32(append(b, byte(r.Init.Kind)), math.Float32bits(r.Init.Scale))
-		b = le.AppendUint64(b, r.Init.Seed)
+		b = append(le.AppendUint64(b, r.Init.Seed), byte(r.Init.Type))
+	}
+	if p := &r.Policy; r.Op == PushRows {
+		b = le.AppendUint64(le.AppendUint64(le.AppendUint64(b, uint64(p.MaxRows)), uint64(p.ExpireAfter)), uint64(p.AdmitAfter))
 	}
 	return append(b, key...)
 }
@@ -294,11 +307,18 @@ func (r *Request) parseTail(b []byte) bool {
 		if len(b) < initSize {
 			return false
 		}
-		r.Init = rows.Init{Kind: rows.InitKind(b[0]), Scale: math.Float32frombits(le.Uint32(b[1:])), Seed: le.Uint64(b[5:])}
+		r.Init = rows.Init{Kind: rows.InitKind(b[0]), Scale: math.Float32frombits(le.Uint32(b[1:])), Seed: le.Uint64(b[5:]), Type: dtype.Type(b[13])}
 		b = b[initSize:]
 	}
+	if r.Op == PushRows {
+		if len(b) < policySize {
+			return false
+		}
+		r.Policy = rows.Policy{MaxRows: int64(le.Uint64(b)), ExpireAfter: time.Duration(le.Uint64(b[8:])), AdmitAfter: int64(le.Uint64(b[16:]))}
+		b = b[policySize:]
+	}
 	r.Key = b
-	return len(b) <= MaxKeyLength && (!r.Steps() || r.Rule.Check() == nil) && (!r.Op.Rows() || r.Init.Check() == nil)
+	return len(b) <= MaxKeyLength && (!r.Steps() || r.Rule.Check() == nil) && (!r.Op.Rows() || r.Init.Check() == nil && r.Policy.Check() == nil)
 }
 
 // Measure sets Size, and reports whether the tensor is one that the op can take.
@@ -310,8 +330,8 @@ func (r *Request) Measure() bool {
 		return false
 	case r.Op.Rows():
 		return r.DType == dtype.Float32 && len(r.Shape) == 2 && r.Shape[0] <= MaxRows && r.Shape[1] >= 1 && r.Shape[1] <= MaxWidth &&
-			r.Size <= MaxPart && r.Offset == 0 && r.Length == r.Size
-	case r.Op == Extract && (r.Size == 0 || r.Size > MaxPart), r.Steps() && r.DType != dtype.Float32:
+			r.Size <= MaxPart && r.Offset == 0 && r.Length == r.Size && (!r.Flags.Has(FlagDrop) || r.Op == PushRows && !r.Flags.Has(FlagStep|FlagSet))
+	case r.Op == Extract && (r.Size == 0 || r.Size > MaxPart), r.Steps() && (r.DType != dtype.Float32 || r.Rule.Kind == optimize.RowWiseAdagrad):
 		return false
 	}
 	return ValidRange(r.Size, r.Offset, r.Length)

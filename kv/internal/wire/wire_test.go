@@ -157,6 +157,21 @@ func FuzzVersions(f *testing.F) {
 	})
 }
 
+func FuzzTables(f *testing.F) {
+	f.Add(JSON(ScanQuery{Width: 2, Most: 16, At: ScanPlace{Grave: 1}}), uint8(1))
+	f.Add(make([]byte, 2+12), uint8(1))
+	f.Fuzz(func(t *testing.T, b []byte, bags uint8) {
+		if q, err := ParseScanQuery(b); err == nil {
+			require.True(t, q.Most <= MaxRows && q.At.Bucket>>q.At.Bits == 0)
+		}
+		r := Request{Op: PullRows, Flags: FlagBags | FlagWeighted, Spec: Spec{Shape: []int64{int64(bags), 1}}}
+		if ids, ends, weights, ok := r.Lists(b); ok {
+			require.Equal(t, string(b), string(slices.Concat(ends, ids, weights)))
+			require.Len(t, ids, 2*len(weights))
+		}
+	})
+}
+
 func FuzzControl(f *testing.F) {
 	f.Add(MemberState{ID: "a", Role: Worker, Rank: new(2), Size: &Size{Workers: 3, Servers: 1, Groups: 1}}.Encode())
 	f.Add(Update{Placement: &Placement{Size: Size{Servers: 1, Groups: 1}}, Servers: &Servers{List: []ServerAddr{{Addr: ":1"}}}}.Encode())

@@ -33,14 +33,16 @@ from ._handle import Handle, Trace
 from ._native import Tensor
 from ._node import Stats
 from ._service import Request, Responder, Scheduler, Server
-from ._table import SGD, Adagrad, Adam, Table
+from ._table import FTRL, SGD, Adagrad, Adam, AdamW, RowBatch, RowWiseAdagrad, Table
 from ._versions import Slice, Version
 
 __all__ = [
+    "FTRL",
     "SGD",
     "AbandonedError",
     "Adagrad",
     "Adam",
+    "AdamW",
     "CheckpointError",
     "Client",
     "ClosedError",
@@ -61,6 +63,8 @@ __all__ = [
     "Request",
     "Responder",
     "RollbackError",
+    "RowBatch",
+    "RowWiseAdagrad",
     "Scheduler",
     "Server",
     "Slice",

@@ -12,7 +12,7 @@ from ._arrays import After, Array
 from ._errors import Error
 from ._handle import Handle, Trace, unpack
 from ._node import Lease, Member, Node, Setting
-from ._table import INITS, Optimizer, Table, _Rule, as_ids, rows_for
+from ._table import Optimizer, RowBatch, Table, _Rule, as_ids, listed, rows_for
 from ._versions import Version
 
 Named: TypeAlias = Mapping[str, Array] | Iterable[tuple[str, Array]]
@@ -43,8 +43,16 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def _write_rows(node: int, table: Table, how: bool | _Rule, ids: Array, rows: Array, timeout: float | None, later: Lease | bool) -> object:
+def _write_rows(node: int, table: Table, how: int | _Rule, ids: Array, rows: Array, timeout: float | None, later: Lease | bool) -> object:
     return _native.rows(node, table._fields(), how, as_ids(ids), rows, timeout, later)
+
+
+def _set_mode(set: bool, reset: bool) -> int:
+    return 2 if reset else int(bool(set))
+
+
+def _bags(ids: Array, offsets: Array, weights: Array) -> dict[str, Array]:
+    return {"ids": as_ids(ids), "offsets": as_ids(offsets)} | ({} if weights is None else {"weights": weights})
 
 
 class Client(Node):
@@ -90,6 +98,9 @@ class Client(Node):
             raise
         finally:
             self._transactions.pop(thread, None)
+
+    def _in_transaction(self) -> bool:
+        return get_ident() in self._transactions
 
     def _reader(self) -> int:
         """Give the node for this thread's reads of the store."""
@@ -141,12 +152,29 @@ class Client(Node):
     def start_pull_rows(self, table: Table, ids: Array, out: Array) -> Handle:
         return Handle(_native.rows(self._reader(), table._fields(), None, as_ids(ids), out, None, self._lease))
 
-    def push_rows(self, table: Table, ids: Array, rows: Array, *, set: bool = False, timeout: float | None = None) -> None:
-        """Add to rows, or with `set` replace them. Of an id that is repeated, the rows are summed, or the last is set."""
-        self._write(_write_rows, table, bool(set), ids, rows, timeout, False)
+    def pull_bags(
+        self, table: Table, ids: Array, offsets: Array, out: Array = None, weights: Array = None, *, timeout: float | None = None
+    ) -> Array:
+        """Give the weighted sum of the rows of each run of ids. `offsets` says where each starts."""
+        lists = _bags(ids, offsets, weights)
+        out = rows_for(lists["offsets"], table.width) if out is None else out
+        _native.bags(self._reader(), table._fields(), lists, out, timeout, False)
+        return out
 
-    def start_push_rows(self, table: Table, ids: Array, rows: Array, *, set: bool = False) -> Handle:
-        return Handle(self._write(_write_rows, table, bool(set), ids, rows, None, self._lease))
+    def start_pull_bags(self, table: Table, ids: Array, offsets: Array, out: Array, weights: Array = None) -> Handle:
+        return Handle(_native.bags(self._reader(), table._fields(), _bags(ids, offsets, weights), out, None, self._lease))
+
+    def push_rows(
+        self, table: Table, ids: Array, rows: Array, *, set: bool = False, reset: bool = False, timeout: float | None = None
+    ) -> None:
+        """Add to rows, or with `set` replace them. `reset` replaces them and also clears their optimiser's state.
+
+        Of an id that is repeated, the rows are summed, or the last is set.
+        """
+        self._write(_write_rows, table, _set_mode(set, reset), ids, rows, timeout, False)
+
+    def start_push_rows(self, table: Table, ids: Array, rows: Array, *, set: bool = False, reset: bool = False) -> Handle:
+        return Handle(self._write(_write_rows, table, _set_mode(set, reset), ids, rows, None, self._lease))
 
     def step_rows(self, table: Table, optimizer: Optimizer, ids: Array, gradients: Array, *, timeout: float | None = None) -> None:
         """Have the servers apply gradients to rows. Those of a repeated id are summed, and applied once."""
@@ -155,10 +183,34 @@ class Client(Node):
     def start_step_rows(self, table: Table, optimizer: Optimizer, ids: Array, gradients: Array) -> Handle:
         return Handle(self._write(_write_rows, table, optimizer._rule(), ids, gradients, None, self._lease))
 
+    def delete_rows(self, table: Table, ids: Array, *, timeout: float | None = None) -> None:
+        """Remove rows, with their optimiser's state. An id that has none is no error."""
+        self._write(lambda node: _native.delete_rows(node, table._fields(), as_ids(ids), timeout))
+
+    def changed_rows(self, table: Table, since: str | None = None, *, timeout: float | None = None) -> Iterator[RowBatch]:
+        """Give the rows that have changed or gone since a cursor, in one batch or more. `timeout` is for each.
+
+        Without a cursor those are all rows, and since "now" there are none.
+        """
+        import numpy
+
+        cursor, done = since or "", 0
+        while not done:
+            reset, gone, ids, rows, cursor, done = _native.next_rows(self._node, table._fields(), cursor, timeout)
+            values = numpy.frombuffer(rows, numpy.float32).reshape(-1, table.width)
+            yield RowBatch(bool(reset), numpy.frombuffer(gone, numpy.int64), numpy.frombuffer(ids, numpy.int64), values, cursor)
+
+    def scan_rows(self, table: Table, *, timeout: float | None = None) -> Iterator[tuple[Array, Array]]:
+        """Give all ids with their rows, each once, in batches of NumPy arrays. Writes may go on meanwhile."""
+        for number, batch in enumerate(self.changed_rows(table, timeout=timeout)):
+            if batch.reset and number:
+                raise Error(f"table {table.key!r} was replaced or rolled back during the scan", "scan it again")
+            if len(batch.ids):
+                yield batch.ids, batch.rows
+
     def tables(self, *, timeout: float | None = None) -> dict[Table, int]:
         """Give each stored table, and how many rows it has."""
-        listed = json.loads(_native.tables(self._reader(), timeout))
-        return {Table(t["key"], t["width"], INITS[t["init"]], t["scale"], t["seed"]): t["rows"] for t in listed}
+        return {listed(t): t["rows"] for t in json.loads(_native.tables(self._reader(), timeout))}
 
     def delete(self, *keys: str, timeout: float | None = None) -> None:
         """Remove tensors and tables, with their optimisers' state. A key that is not stored is no error."""
@@ -220,8 +272,8 @@ class Client(Node):
 
     def stored(self, *, timeout: float | None = None) -> list[Info]:
         """List the stored tensors."""
-        listed = json.loads(_native.stored(self._reader(), timeout))
-        return [Info(entry["key"], _native.DTYPES[entry["dtype"]][0], tuple(entry["shape"])) for entry in listed]
+        entries = json.loads(_native.stored(self._reader(), timeout))
+        return [Info(entry["key"], _native.DTYPES[entry["dtype"]][0], tuple(entry["shape"])) for entry in entries]
 
 
 class Worker(Client, Member):

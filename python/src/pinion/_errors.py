@@ -9,10 +9,10 @@ class Error(Exception):
     `partial` says that the outcome of a write is unknown: it was applied wholly or not at all.
     Without it, nothing was applied. `quarantined` says that a peer may still touch the call's
     pool memory, so drop those tensors rather than use them again. `touched` says that a fetch had
-    begun to fill its destination. Without it, that is unchanged.
+    begun to fill its destination. Without it, that is unchanged. `again` says that a `together` block may succeed if it is run again.
     """
 
-    touched = False
+    touched = again = False
 
     def __init__(self, cause: str, remedy: str = "", partial: bool = False, quarantined: bool = False) -> None:
         super().__init__(f"{cause}\n{remedy}" if remedy else cause)
@@ -121,13 +121,20 @@ _BY_KIND: dict[int, type[Error]] = {
 
 
 def make(
-    kind: int, cause: str | bytes, remedy: str | bytes, partial: int = 0, quarantined: int = 0, version: int = 0, touched: int = 0
+    kind: int,
+    cause: str | bytes,
+    remedy: str | bytes,
+    partial: int = 0,
+    quarantined: int = 0,
+    version: int = 0,
+    touched: int = 0,
+    again: int = 0,
 ) -> Error:
     def text(given: str | bytes) -> str:
         return given if isinstance(given, str) else given.decode(errors="backslashreplace")
 
     error = _BY_KIND.get(kind, Error)(text(cause), text(remedy), bool(partial), bool(quarantined))
-    error.touched = bool(touched)
+    error.touched, error.again = bool(touched), bool(again)
     if isinstance(error, RollbackError):
         error.version = version
     return error

@@ -39,7 +39,8 @@ class Tensor:
 _Timeout: TypeAlias = float | None
 _Later: TypeAlias = Lease | bool
 _Hook: TypeAlias = Callable[..., object]
-_Rule: TypeAlias = tuple[int, float, float, float, float, float, float]
+_Rule: TypeAlias = tuple[int, float, float, float, float, float, float, float, float, float]
+_Table: TypeAlias = tuple[str, int, int, float, int, int, int, int, int]
 _Opened: TypeAlias = tuple[int, int, int, int, str]
 _Want: TypeAlias = tuple[str, int, bool, int, bool]
 _Slices: TypeAlias = list[bytes]  # for each tensor: nothing, or the whole's shape and then the start
@@ -83,16 +84,10 @@ def push(node: int, set: bool, tensors: object, after: object, timeout: _Timeout
 def pull(node: int, tensors: object, after: object, timeout: _Timeout, later: _Later, /) -> object: ...
 def push_pull(node: int, mean: bool, tensors: object, out: object, after: object, timeout: _Timeout, later: _Later, /) -> object: ...
 def step(node: int, optimizer: _Rule, gradients: object, after: object, timeout: _Timeout, later: _Later, /) -> object: ...
-def rows(
-    node: int,
-    table: tuple[str, int, int, float, int],
-    how: bool | _Rule | None,
-    ids: object,
-    rows: object,
-    timeout: _Timeout,
-    later: _Later,
-    /,
-) -> object: ...
+def rows(node: int, table: _Table, how: int | _Rule | None, ids: object, rows: object, timeout: _Timeout, later: _Later, /) -> object: ...
+def bags(node: int, table: _Table, lists: object, out: object, timeout: _Timeout, later: _Later, /) -> object: ...
+def delete_rows(node: int, table: _Table, ids: object, timeout: _Timeout, /) -> object: ...
+def next_rows(node: int, table: _Table, cursor: str, timeout: _Timeout, /) -> tuple[int, bytearray, bytearray, bytearray, str, int]: ...
 def collective(
     node: int, kind: int, op: int, peer: int, tag: int, tensors: object, out: object, after: object, timeout: _Timeout, later: _Later, /
 ) -> object: ...

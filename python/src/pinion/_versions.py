@@ -76,9 +76,13 @@ def _unsliced(tensors: Any) -> tuple[list[tuple[str, Array]], list[bytes]]:
     for key, given in tensors.items() if hasattr(tensors, "keys") else tensors:
         tensor, place = (given.tensor, [*given.whole, *given.start]) if isinstance(given, Slice) else (given, [])
         if hasattr(tensor, "device_mesh"):
-            raise InvalidError(f"tensor {key!r} is a DTensor", "use pinion.distributed.Writer and Reader, or give its local part as a Slice")
+            raise InvalidError(
+                f"tensor {key!r} is a DTensor", "use pinion.distributed.Writer and Reader, or give its local part as a Slice"
+            )
         if isinstance(given, Slice) and not len(given.whole) == len(given.start) == len(tensor.shape):
-            raise InvalidError(f"the slice of {key!r} has the shape {tuple(tensor.shape)}, and cannot start at {given.start} of {given.whole}")
+            raise InvalidError(
+                f"the slice of {key!r} has the shape {tuple(tensor.shape)}, and cannot start at {given.start} of {given.whole}"
+            )
         named.append((key, tensor))
         places.append(struct.pack(f"{len(place)}q", *place))
     return named, places

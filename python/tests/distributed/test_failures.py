@@ -129,8 +129,7 @@ def test_ctrl_c_ends_a_wait_and_the_job_can_start_again(later):
             dist.barrier(async_op=later).wait()
     in_store("interrupted")
     with pytest.raises(RuntimeError, match="rank 0"):
-        for _ in range(2):  # Rank 0 had come to the first, so rank 1 may pass that before it hears more.
-            dist.barrier()
+        [dist.barrier() for _ in range(2)]  # Rank 0 had come to the first, so rank 1 may pass that before it hears more.
     dist.destroy_process_group()
     init()
     dist.barrier()

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/stream"
 	"github.com/pinion-ps/pinion/apps/kvserver/internal/waiting"
@@ -82,7 +81,7 @@ func round(ctx context.Context, w *kv.Worker, r kv.Reduction, in *input, out *te
 
 // Push adds the tensors of files to the store, or sets them, and sets their metadata.
 func Push(ctx context.Context, cfg kv.Config, mode kv.PushMode, paths []string, key *string) (*Report, error) {
-	in, err := openInput(paths, key)
+	in, err := openAs(paths, key, true)
 	if err != nil {
 		return nil, err
 	}
@@ -105,6 +104,9 @@ func retry(ctx context.Context, c *kv.Client, attempt func() (*Report, error)) (
 
 // push makes one attempt, as one commit.
 func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Report, error) {
+	if in.table != nil {
+		return in.table.push(ctx, c, mode)
+	}
 	if err := c.CheckPush(ctx, mode, in.infos...); errors.Is(err, core.ErrPeerLost) { // It may have been lost during the last attempt.
 		return nil, fmt.Errorf("%w\nnothing was applied", err)
 	} else if err != nil {
@@ -123,7 +125,7 @@ func push(ctx context.Context, c *kv.Client, mode kv.PushMode, in *input) (*Repo
 	}, tx.Commit)
 }
 
-// Pull writes stored tensors to a file, as of one commit.
+// Pull writes stored tensors to a file, as of one commit, or one table.
 func Pull(ctx context.Context, cfg kv.Config, key *string, output Output) (*Report, error) {
 	format, err := output.format()
 	if err == nil {
@@ -141,6 +143,13 @@ func Pull(ctx context.Context, cfg kv.Config, key *string, output Output) (*Repo
 }
 
 func pull(ctx context.Context, c *kv.Client, logger *slog.Logger, key *string, outPath string, format tensorfile.Format) (*Report, error) {
+	if key != nil {
+		if t, err := findTable(ctx, c, *key); err != nil {
+			return nil, err
+		} else if t != nil {
+			return pullTable(ctx, c, *t, outPath, format)
+		}
+	}
 	snapshot, err := c.Snapshot(ctx)
 	if err != nil {
 		return nil, err
@@ -181,10 +190,8 @@ func stored(ctx context.Context, c *kv.Client, snapshot *kv.Snapshot, key *strin
 		if infos, err = snapshot.List(ctx); err == nil {
 			tables, err = tableKeys(ctx, c)
 		}
-	} else if infos[0], err = snapshot.Stat(ctx, *key); errors.Is(err, kv.ErrUnknownKey) {
-		if tables, _ = tableKeys(ctx, c); slices.Contains(tables, *key) { // Without them, the first error stands.
-			err = core.Errorf(kv.ErrMismatch, "key %q is a table, and pull writes only tensors", *key).Fix(pullRows)
-		}
+	} else {
+		infos[0], err = snapshot.Stat(ctx, *key)
 	}
 	if err != nil {
 		return nil, nil, err

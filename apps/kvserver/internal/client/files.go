@@ -19,15 +19,25 @@ type input struct {
 	first   int // the index in the file of entries[0]
 	entries []tensorfile.Entry
 	infos   []kv.Info
+	table   *tableInput // in their place, or nil
 }
 
-func openInput(paths []string, key *string) (*input, error) {
+func openInput(paths []string, key *string) (*input, error) { return openAs(paths, key, false) }
+
+// openAs takes a table's file as that, if tables is set.
+func openAs(paths []string, key *string, tables bool) (*input, error) {
 	file, err := tensorfile.Open(paths...)
 	if err != nil {
 		return nil, err
 	}
 	in := &input{file: file, entries: file.Entries()}
-	if err = in.choose(key); err != nil {
+	if tables {
+		in.table, err = asTable(file, key)
+	}
+	if err == nil && in.table == nil {
+		err = in.choose(key)
+	}
+	if err != nil {
 		in.close()
 		return nil, fmt.Errorf("read %s: %w", file.Name(), err)
 	}

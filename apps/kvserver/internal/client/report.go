@@ -30,6 +30,10 @@ type Report struct {
 	MovedBytes *int64            `json:"moved_bytes,omitempty"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
 
+	// Only a table has these, and only a pull the second.
+	Rows   *int64 `json:"rows,omitempty"`
+	Cursor string `json:"cursor,omitempty"`
+
 	// Only a worker has these.
 	Rank    *int `json:"rank,omitempty"`
 	Workers int  `json:"workers,omitempty"`
@@ -40,10 +44,8 @@ type Report struct {
 	verb string
 }
 
-const pullRows = "read a table's rows by their ids, with pull_rows in Python or PullRows in Go"
-
 func leftOut(tables []string) string {
-	return fmt.Sprintf("tables are left out: %s\n%s", firstFew(tables), pullRows)
+	return fmt.Sprintf("tables are left out: %s\npull each by its --key", firstFew(tables))
 }
 
 func (r *Report) String() string {
@@ -52,6 +54,9 @@ func (r *Report) String() string {
 		humanize.Bytes(uint64(r.GBPerS*1e9)), size(r.PinnedPeak))
 	if r.Rank != nil {
 		return fmt.Sprintf("worker %d of %d %s", *r.Rank, r.Workers, line)
+	}
+	if r.Rows != nil {
+		line += fmt.Sprintf("; a table of %d rows", *r.Rows)
 	}
 	if r.MovedBytes != nil {
 		return fmt.Sprintf("version %d of %q: %s; %s moved", r.Version, r.Name, line, size(*r.MovedBytes))

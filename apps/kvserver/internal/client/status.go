@@ -28,6 +28,7 @@ type JobStatus struct {
 	Slowest        []lag          `json:"slowest_workers"`
 	Waits          []wait         `json:"waiting_keys"`
 	Names          []name         `json:"versions"`
+	Tables         []tableStatus  `json:"tables"`
 }
 
 type name struct {
@@ -127,7 +128,10 @@ func Status(ctx context.Context, cfg kv.Config) (*JobStatus, error) {
 	for _, w := range job.Waits {
 		status.Waits = append(status.Waits, wait{w.Key, w.Kind, w.Age.Seconds(), append([]int{}, w.Missing...)})
 	}
-	status.Names = []name{}
+	status.Names, status.Tables = []name{}, []tableStatus{}
+	for _, t := range job.Tables {
+		status.Tables = append(status.Tables, tableStatus{t.Key, t.Rows, t.Bytes, t.Waiting, t.Misses, t.Admissions, t.Evictions, t.Expirations})
+	}
 	for _, n := range job.Names {
 		readers := []reader{}
 		for _, r := range n.Behind {
@@ -213,7 +217,7 @@ func (j *JobStatus) String() string {
 		}
 		text += "\n\n" + columns(rows)
 	}
-	return text + j.versions()
+	return text + j.tables() + j.versions()
 }
 
 func (j *JobStatus) versions() (text string) {

@@ -82,7 +82,8 @@ func List(ctx context.Context, cfg kv.Config) (*Listing, error) {
 		l.Keys = append(l.Keys, listed{info.Key, false, info.DType.String(), append([]int64{}, info.Shape...), bytes})
 	}
 	for _, t := range tables {
-		l.Keys = append(l.Keys, listed{t.Key, true, dtype.Float32.String(), []int64{t.Rows, int64(t.Width)}, 4 * t.Rows * int64(t.Width)})
+		kind := cmp.Or(t.DType, dtype.Float32)
+		l.Keys = append(l.Keys, listed{t.Key, true, kind.String(), []int64{t.Rows, int64(t.Width)}, t.Rows * int64(t.Width*kind.Bits()/8)})
 	}
 	slices.SortFunc(l.Keys, func(a, b listed) int { return strings.Compare(a.Key, b.Key) })
 	return l, err

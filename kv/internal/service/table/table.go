@@ -2,7 +2,8 @@
 package table
 
 import (
-	"encoding/binary"
+	"fmt"
+	"hash/fnv"
 
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/container"
@@ -25,17 +26,31 @@ const (
 // A Service serves the tables of one server. The zero Service is ready to use.
 type Service struct {
 	pulls container.FreeList[pull]
-	found []uint32 // the row of each id of the pull that is being read
+	found []uint32  // the row of each id of the pull that is being read
+	room  []float32 // for one row of a bag
 }
 
 // Handlers implements [service.Service].
 func (s *Service) Handlers() map[wire.Op]service.Handler {
-	return map[wire.Op]service.Handler{wire.PushRows: service.Stage, wire.PullRows: s.pull, wire.Tables: list}
+	return map[wire.Op]service.Handler{wire.PushRows: service.Stage, wire.PullRows: s.pull, wire.Tables: list, wire.Scan: scan}
 }
 
 func list(c *service.Conn, r *wire.Request, _ *fabric.Delivery) error {
 	store := c.Host.Storage.Store
 	c.ReplyAfter(store.Appended(), r.ID, store.Tables(r.Seq), nil)
+	return nil
+}
+
+func scan(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
+	q, err := wire.ParseScanQuery(d.Payload)
+	if err != nil {
+		return err
+	}
+	stored, key, history := c.Host.Storage, string(r.Key), fnv.New64a()
+	page, err := stored.Store.Scan(key, q)
+	_, _ = fmt.Fprint(history, page.History, c.Host.Servers, stored.State.Origin.ID) // A hash does not fail.
+	page.History = history.Sum64()
+	c.ReplyAfter(stored.Store.Logged(key), r.ID, wire.JSON(page), err)
 	return nil
 }
 
@@ -49,9 +64,10 @@ type pull struct {
 	header  wire.Request
 	shape   [2]int64
 
-	table   *rows.Table
+	view    rows.View
+	stored  []byte // the reply, if the request wants one
 	logged  journal.Position
-	out     []byte
+	out     []float32
 	readRun func(run int) // p.read, made once
 }
 
@@ -77,29 +93,38 @@ func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) err
 // Begin checks the key even on a server that has none of the rows.
 func (p *pull) Begin() (err error) {
 	if p.End == 0 {
-		_, err = p.host.Storage.Store.Table(p.Key, &p.header)
+		_, err = p.host.Storage.Store.View(p.Key, int(p.shape[1]), p.header.Init)
 	}
 	return err
 }
 
 func (p *pull) Prepare(st *pipeline.Step) (cost int, err error) {
-	store, ids, s := p.host.Storage.Store, p.request.Payload, p.service
-	if p.table, err = store.Table(p.Key, &p.header); err != nil {
+	store, s := p.host.Storage.Store, p.service
+	if p.view, err = store.View(p.Key, int(p.shape[1]), p.header.Init); err != nil {
 		return 0, err
 	}
-	p.logged = store.Logged(p.Key)
-	if p.out = st.Result; p.out == nil {
-		p.out = st.Mapped[0]
+	if p.logged, p.out = store.Logged(p.Key), optimize.Floats(st.Result); st.Result == nil {
+		p.out = optimize.Floats(st.Mapped[0])
 	}
-	if size := 4 * int(p.shape[1]); p.table == nil {
-		for i := range len(ids) / 8 {
-			p.header.Init.Fill(optimize.Floats(p.out[i*size:][:size]), binary.LittleEndian.Uint64(ids[8*i:]))
+	ids, ends, weights, _ := p.header.Lists(p.request.Payload) // It has been accepted.
+	if s.found = container.Zeroed(s.found, len(ids)/8); ends == nil {
+		p.host.Loops.Each((len(s.found)+runRows-1)/runRows, len(s.found)/loopRows, p.readRun)
+	} else {
+		s.room = container.Zeroed(s.room, p.view.Width)
+		p.view.Sum(p.out, s.room, s.found, ids, ends, weights)
+	}
+	switch {
+	case p.header.Flags.Has(wire.FlagStored):
+		p.stored = make([]byte, len(s.found))
+		for i, row := range s.found {
+			if row != rows.Absent {
+				p.stored[i] = 1
+			}
 		}
-		return 0, nil
+	case p.view.Table != nil:
+		return 0, store.Missed(p.Key, s.found)
 	}
-	s.found = container.Zeroed(s.found, len(ids)/8)
-	p.host.Loops.Each((len(s.found)+runRows-1)/runRows, len(s.found)/loopRows, p.readRun)
-	return 0, store.CheckRows(p.Key, s.found)
+	return 0, nil
 }
 
 // Compute is never called, since Prepare leaves nothing for it.
@@ -108,7 +133,7 @@ func (p *pull) Compute(*pipeline.Step, *loop.Local) error { return nil }
 // read is for any loop.
 func (p *pull) read(run int) {
 	found, from := p.service.found, run*runRows
-	p.table.Read(p.out[from*4*p.table.Width:], found[from:min(from+runRows, len(found))], p.request.Payload[8*from:])
+	p.view.Read(p.out[from*p.view.Width:], found[from:min(from+runRows, len(found))], p.request.Payload[8*from:])
 }
 
 func (p *pull) Abort(why error) {
@@ -117,7 +142,7 @@ func (p *pull) Abort(why error) {
 }
 
 func (p *pull) Finish(err error) {
-	p.request.AnswerAfter(p.logged, err) // A crash could still undo the rows that it has read.
-	p.request, p.table, p.out, p.Lane, p.logged = nil, nil, nil, nil, 0
+	p.request.AnswerAfter(p.logged, p.stored, err) // A crash could still undo the rows that it has read.
+	p.request, p.view, p.stored, p.out, p.Lane, p.logged = nil, rows.View{}, nil, nil, nil, 0
 	p.service.pulls.Put(p)
 }

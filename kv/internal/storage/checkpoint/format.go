@@ -73,6 +73,9 @@ type Shard struct {
 	Stamp    wire.Stamp       `json:"stamp,omitempty"`
 	Sessions []commit.Session `json:"sessions,omitempty"`
 	Log      LogPlace         `json:"log,omitzero"`
+
+	// Time is the manifest's.
+	Time time.Time `json:"-"`
 }
 
 // A LogPlace says where a server's log goes on from its shard.

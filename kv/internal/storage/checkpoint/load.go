@@ -68,6 +68,9 @@ func (d *Dir) Shard(c wire.CheckpointID, rank, servers int) (*Shard, error) {
 	if err != nil {
 		return nil, unreadable(path, err)
 	}
+	if m != nil {
+		x.Time = m.Time
+	}
 	return x, nil
 }
 

@@ -1,6 +1,8 @@
 package rows
 
 import (
+	"unsafe"
+
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -65,4 +67,19 @@ func (c *Column) bytes() int64 { return int64(c.room) * int64(c.width) }
 // Cell returns a row's bytes where they lie.
 func (c *Column) Cell(row uint32) []byte {
 	return c.blocks[row/c.perBlock][row%c.perBlock*c.width:][:c.width]
+}
+
+// warm asks for the row that comes some way after the ith.
+func (c *Column) warm(rows []uint32, i int) {
+	if i += ahead; i < len(rows) && rows[i] != Absent {
+		prefetch(unsafe.Pointer(&c.Cell(rows[i])[0]), min(uintptr(c.width), 8*cacheLine))
+	}
+}
+
+// Set replaces the cells of rows.
+func (c *Column) Set(rows []uint32, cells []byte) {
+	for i, row := range rows {
+		c.warm(rows, i)
+		copy(c.Cell(row), cells[i*int(c.width):])
+	}
 }

@@ -1,10 +1,12 @@
 package rows
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/dtype"
 )
 
 // An InitKind is a distribution.
@@ -22,11 +24,23 @@ type Init struct {
 	Kind  InitKind `json:"kind"`
 	Scale float32  `json:"scale"`
 	Seed  uint64   `json:"seed"`
+
+	// Type is that of the stored values if they have 16 bits, and 0 for float32.
+	Type dtype.Type `json:"type,omitempty"`
 }
+
+// Bytes is the size of a stored value.
+func (i Init) Bytes() int { return i.DType().Bits() / 8 }
+
+// DType is Type, with float32 in place of 0.
+func (i Init) DType() dtype.Type { return cmp.Or(i.Type, dtype.Float32) }
 
 // Check says what is wrong with i.
 func (i Init) Check() error {
-	if i.Kind > Normal || !(i.Scale >= 0 && i.Scale <= math.MaxFloat32/8) {
+	if i.Type != 0 && i.Type != dtype.Float16 && i.Type != dtype.BFloat16 {
+		return core.Errorf(core.ErrInvalid, "a table cannot have rows of %v", i.Type).Fix("give float32, bfloat16 or float16")
+	}
+	if i.Kind > Normal || !(i.Scale >= 0 && i.Scale <= math.MaxFloat32/8) || i.Type == dtype.Float16 && i.Scale > 65504/8 {
 		return core.Errorf(core.ErrInvalid, "a table cannot start from the distribution %d with the scale %v", i.Kind, i.Scale)
 	}
 	return nil
@@ -38,6 +52,8 @@ func (i Init) String() string {
 	}
 	return fmt.Sprintf("%s(%v) with seed %d", [...]string{Uniform: "uniform", Normal: "normal"}[i.Kind], i.Scale, i.Seed)
 }
+
+const golden = 0x9E3779B97F4A7C15
 
 // mix is the finaliser of SplitMix64.
 func mix(x uint64) uint64 {
@@ -52,7 +68,6 @@ func (i Init) Fill(row []float32, id uint64) {
 		clear(row)
 		return
 	}
-	const golden = 0x9E3779B97F4A7C15
 	state, scale := mix(mix(i.Seed+golden)^id), float64(i.Scale)
 	for at := 0; at < len(row); at += 2 {
 		state += golden
@@ -67,5 +82,8 @@ func (i Init) Fill(row []float32, id uint64) {
 		if row[at] = float32(scale * a); at+1 < len(row) {
 			row[at+1] = float32(scale * b)
 		}
+	}
+	if i.Type != 0 {
+		round(i.Type, row)
 	}
 }

@@ -3,12 +3,14 @@ package rows
 import (
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/internal/optimize"
 	"github.com/pinion-ps/pinion/mempool"
 )
@@ -16,7 +18,7 @@ import (
 func start(t testing.TB, width int, limit int64) *Table {
 	pool, err := mempool.New(mempool.Config{Limit: limit, Debug: true})
 	require.NoError(t, err)
-	table, err := New(pool, width, Init{Kind: Uniform, Scale: 1})
+	table, err := New(pool, width, Init{Kind: Uniform, Scale: 1}, 1)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		table.Free()
@@ -24,6 +26,8 @@ func start(t testing.TB, width int, limit int64) *Table {
 	})
 	return table
 }
+
+var clock atomic.Uint64
 
 func idsOf(count int, id func(int) uint64) (ids []byte) {
 	for i := range count {
@@ -43,8 +47,11 @@ func (t *Table) find(ids []byte) ([]uint32, error) {
 		}
 	}
 	err := t.Reserve(absent, t.Kind)
+	for i := 0; err == nil && i < len(rows); i++ {
+		rows[i] = t.Add(le.Uint64(ids[8*i:]), true)
+	}
 	if err == nil {
-		t.AddAbsent(rows, ids)
+		t.Touch(rows, clock.Add(Time(len(rows))))
 	}
 	return rows, err
 }
@@ -59,11 +66,11 @@ func TestEachIDKeepsItsRow(t *testing.T) {
 		require.True(t, slices.IsSorted(rows) && len(slices.Compact(rows)) == count && table.Rows() == count)
 	}
 	assert.Greater(t, len(table.index.directory), 2)
-	assert.Less(t, table.Bytes(), int64(count*(4+8+20)+3*blockSize))
+	assert.Less(t, table.Bytes(), int64(count*(4+24+21)+3*blockSize))
 }
 
 func TestAFullTableKeepsWhatItHas(t *testing.T) {
-	table, ids := start(t, 3, 2<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
+	table, ids := start(t, 3, 4<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
 	_, err := table.find(ids[:8*30_000])
 	require.NoError(t, err)
 	_, err = table.find(ids)
@@ -71,13 +78,86 @@ func TestAFullTableKeepsWhatItHas(t *testing.T) {
 	require.ErrorIs(t, table.Reserve(nil, optimize.Adam), core.ErrPoolLimit)
 	table.Trim()
 	assert.Empty(t, table.State)
-	got, want, found := make([]byte, 12*100_000), make([]float32, 3*100_000), make([]uint32, 100_000)
-	table.Read(got, found, ids)
+	got, want, found := make([]float32, 3*100_000), make([]float32, 3*100_000), make([]uint32, 100_000)
+	(&View{table, 3, table.Init, 0}).Read(got, found, ids)
 	assert.Equal(t, int(table.Rows()), slices.Index(found, Absent))
 	for id := range found {
 		table.Init.Fill(want[3*id:][:3], uint64(id))
 	}
-	assert.True(t, slices.Equal(want, optimize.Floats(got)))
+	assert.True(t, slices.Equal(want, got))
+}
+
+func (t *Table) scanAll(after Time, most int, meanwhile func()) (all []uint64) {
+	for place, done := (Place{}), false; !done; meanwhile() {
+		var ids []uint64
+		ids, done = t.Scan(&place, after, most)
+		all = append(all, ids...)
+	}
+	slices.Sort(all)
+	return all
+}
+
+// The even ids stay, while odd ones come in their hundreds of thousands and go again.
+func TestAScanMeetsAnIDOnceWhateverMoves(t *testing.T) {
+	table, step := start(t, 1, 0), 0
+	stay := idsOf(2000, func(i int) uint64 { return uint64(2 * i) })
+	_, err := table.find(stay)
+	require.NoError(t, err)
+	got := table.scanAll(0, 256, func() {
+		if step++; step <= 8 {
+			_, err = table.find(idsOf(60_000, func(i int) uint64 { return uint64(2*(step*60_000+i) + 1) }))
+		} else if step%50 == 0 {
+			_, err = table.find(stay)
+			victims := table.Oldest(nil, Label{}, 2000, 150_000)
+			slices.Sort(victims)
+			table.Remove(victims, clock.Add(150_000), func(uint32, uint32) {})
+			table.Trim()
+		}
+		require.NoError(t, err)
+	})
+	require.EqualValues(t, 2000, table.Rows())
+	assert.Len(t, slices.Compact(slices.Clone(got)), len(got))
+	assert.Equal(t, table.scanAll(0, 16, func() {}), slices.DeleteFunc(got, func(id uint64) bool { return id%2 == 1 }))
+	assert.Less(t, table.Bytes(), int64(6<<20))
+
+	since := clock.Add(1 << 20)
+	_, err = table.find(idsOf(3, func(i int) uint64 { return uint64(2 * i) }))
+	require.NoError(t, err)
+	assert.Equal(t, []uint64{0, 2, 4}, table.scanAll(since, 16, func() {}))
+}
+
+func TestOrderSortsByTimeAndThenByID(t *testing.T) {
+	table, random := start(t, 1, 0), rand.New(rand.NewPCG(1, 1))
+	rows, err := table.find(idsOf(5000, func(int) uint64 { return random.Uint64() }))
+	require.NoError(t, err)
+	for _, row := range rows {
+		table.Restore(row, random.Uint64N(20)<<50+random.Uint64N(20))
+	}
+	table.Order()
+	ordered := table.Oldest(nil, Label{}, 0, 1<<20)
+	require.Len(t, ordered, len(rows))
+	for i, row := range ordered[1:] {
+		require.True(t, table.Label(ordered[i]).Before(table.Label(row)) && table.label(row).older == ordered[i])
+	}
+}
+
+func TestDitherKeepsTheMeanAndGivesWhatTheTypeHas(t *testing.T) {
+	for _, kind := range []dtype.Type{dtype.BFloat16, dtype.Float16} {
+		for _, value := range []float32{1.0001, -3.14159, 1e-6, -4e-8, 0, 60000.5} {
+			values := slices.Repeat([]float32{value}, 100_001)
+			dither(kind, values, 7)
+			rounded, sum := slices.Clone(values), 0.0
+			round(kind, rounded)
+			require.True(t, slices.Equal(values, rounded))
+			for _, v := range values {
+				sum += float64(v)
+			}
+			assert.InDelta(t, value, sum/float64(len(values)), float64(slices.Max(values)-slices.Min(values))/200, "%v %v", kind, value)
+		}
+	}
+	large := []float32{1e6, -1e6}
+	dither(dtype.Float16, large, 0)
+	assert.Equal(t, []float32{65504, -65504}, large)
 }
 
 // A stored table makes its missing rows with these, so they can never change.
@@ -94,10 +174,10 @@ func BenchmarkPull(b *testing.B) {
 	table := start(b, 64, 0)
 	_, err := table.find(idsOf(count, func(i int) uint64 { return uint64(i) }))
 	require.NoError(b, err)
-	out, all := make([]byte, 256*batch), idsOf(1000*batch, func(int) uint64 { return rand.Uint64N(count) })
+	out, all := make([]float32, 64*batch), idsOf(1000*batch, func(int) uint64 { return rand.Uint64N(count) })
 	for i := 0; b.Loop(); i++ {
 		found := make([]uint32, len(all[i%1000*8*batch:][:8*batch])/8)
-		table.Read(out, found, all[i%1000*8*batch:][:8*batch])
+		(&View{table, 64, table.Init, 0}).Read(out, found, all[i%1000*8*batch:][:8*batch])
 	}
 	b.ReportMetric(float64(b.Elapsed())/float64(b.N*batch), "ns/row")
 }

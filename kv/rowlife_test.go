@@ -209,6 +209,53 @@ func TestAStreamOfNewIDsIsFlatInACappedTableAndOnDisk(t *testing.T) {
 	assert.Equal(t, []any{5, most, ids[batch-1] - most + 1}, []any{f.resets, len(got), got[0]})
 }
 
+// Each life has only its one checkpoint to go by, which is taken amid commits that evict.
+func TestACheckpointHasACappedTableAsOfOneCommit(t *testing.T) {
+	t.Parallel()
+	const batch = 2000
+	cfg, table, step := unlogged(t), kv.Table{Key: "t", Width: 32, MaxRows: 10 * batch}, []int64{0}
+	m := &tableModel{Table: table, rows: map[uint64]modelRow{}}
+	idsOf := func(step int64) (ids []uint64) {
+		for i := range int64(batch) {
+			ids = append(ids, uint64(step*batch+i))
+		}
+		return ids
+	}
+	for life := range 12 {
+		j, before := startJob(t, 1, 2, cfg), step[0]
+		c := j.visit()
+		if life > 0 {
+			require.NoError(t, c.Pull(j.ctx, kv.Wrap("step", step)))
+		}
+		for ; before < step[0]; before++ {
+			for _, id := range idsOf(before) {
+				m.rows[id] = modelRow{value: 1, written: int(id)}
+			}
+		}
+		m.commit(2)
+		require.True(t, maps.Equal(m.values(), j.follow(c, table, &follower{})), "life %d, step %d", life, step[0])
+		var done atomic.Bool
+		warm := make(chan struct{})
+		allSucceed(t, 2, func(role int) (err error) {
+			if role == 0 {
+				defer done.Store(true)
+				<-warm
+				time.Sleep(time.Duration(life) * 300 * time.Microsecond)
+				_, err = c.Checkpoint(j.ctx)
+			}
+			for next := step[0]; role == 1 && err == nil && !done.Load(); next++ {
+				tx := c.Begin()
+				err = errors.Join(tx.PushRows(j.ctx, table, kv.Add, idsOf(next), ones(32*batch)), tx.Push(j.ctx, kv.Set, kv.Wrap("step", []int64{next + 1})), tx.Commit(j.ctx))
+				if next == step[0]+3 || err != nil && next < step[0]+3 {
+					close(warm)
+				}
+			}
+			return err
+		})
+		j.crash()
+	}
+}
+
 func TestRowsExpireForGood(t *testing.T) { eachDurability(t, rowsExpireForGood) }
 
 func rowsExpireForGood(t *testing.T, cfg kv.Config) {

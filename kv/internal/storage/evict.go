@@ -58,8 +58,9 @@ func (s *Store) evict(e *Entry, sh *sheet, before rows.Label, keep int64, at row
 	if sh == t.sheet {
 		t.Expirations, t.Evictions = t.Expirations+int64(expired), t.Evictions+int64(len(s.victims)-expired)
 	}
-	// The next checkpoint must have the table, even if no commit has changed it.
-	e.stamp, s.latest = max(e.stamp, s.lastCut), max(s.latest, s.lastCut)
+	if !t.claimed { // No commit has changed the table, and the next checkpoint must have it all the same.
+		e.stamp, s.latest = max(e.stamp, s.lastCut), max(s.latest, s.lastCut)
+	}
 	s.logEviction(e.Key, sh.number, last, at)
 	if s.recount(t); len(s.victims) == turnRows {
 		return errTurn

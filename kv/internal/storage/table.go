@@ -222,7 +222,9 @@ func (e *Entry) tableEntry() wire.TableEntry {
 
 // Tables returns a page of the tables; see [wire.Tables].
 func (s *Store) Tables(cursor uint64) []byte {
-	s.sweep()
+	if cursor == 0 {
+		s.sweep()
+	}
 	return s.page(cursor, nil, func(e *Entry, b []byte) []byte {
 		if e.table == nil {
 			return b

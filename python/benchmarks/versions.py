@@ -27,7 +27,7 @@ Way = Callable[[], int]  # It gives the bytes that this rank has received.
 
 
 def ways(rank: int, address: str, model: dict[str, torch.Tensor], path: Path) -> dict[str, Way]:
-    size = sum(tensor.nbytes for tensor in model.values())
+    size, last = sum(tensor.nbytes for tensor in model.values()), 0
 
     def files() -> int:
         if rank == 0:
@@ -48,7 +48,6 @@ def ways(rank: int, address: str, model: dict[str, torch.Tensor], path: Path) ->
         version = last = client.fetch("model", model, after=last) if rank else client.publish("model", model)
         return version.moved_bytes
 
-    last = 0
     shm, tcp = (partial(through, pinion.Client(address, provider=provider)) for provider in ("shm", "tcp"))
     return {"safetensors": files, "Gloo": gloo, "shm": shm, "tcp": tcp, "tcp, 2% changed": tcp}
 

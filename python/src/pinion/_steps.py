@@ -76,7 +76,7 @@ def together(client: Client, steps: Sequence[Step], save: Mapping[str, Any], gro
     dist.gather(packed, gathered, group=group, group_dst=0)
     failure: list[BaseException | None] = [None]
     if gathered:
-        shares = [each.cpu()[: sum(size)].split(size) for each, size in zip(gathered, sizes, strict=True)]
+        shares = [torch.split(each.cpu()[: sum(size)], size) for each, size in zip(gathered, sizes, strict=True)]
         means = [
             step._replace(
                 taken=bool(counts[:, i].max() >= 0),

@@ -45,7 +45,7 @@ func FuzzService(f *testing.F) {
 	drop, bags := rows, rows
 	drop.Flags, drop.Policy.MaxRows, bags.Op, bags.Flags = wire.FlagDrop|wire.FlagSolo|wire.FlagLast, 1, wire.PullRows, wire.FlagBags
 	f.Add(drop.Append(nil, "t"), header(wire.Tables, 0, 1), make([]byte, 8), uint8(0), uint16(0))
-	f.Add(bags.Append(nil, "t"), header(wire.Cancel, 0, 0), make([]byte, 10), uint8(2), uint16(8))
+	f.Add(bags.Append(nil, "t"), header(wire.Cancel, 0, 0), append([]byte{1}, make([]byte, 9)...), uint8(2), uint16(8))
 	f.Add(header(wire.Scan, 0, 0), header(wire.Scan, 0, 1), wire.JSON(wire.ScanQuery{Width: 2, Most: 16}), uint8(0), uint16(0))
 	const id = "0123456789abcdef"
 	second, _ := box.New(32, []int64{2}, []int64{1}, []int64{1})

@@ -161,7 +161,7 @@ func (s *Step) Apply(values, gradients []byte, state [MaxStates][]byte) {
 			p[i] -= k.rate * first[i]
 		}
 	case Adagrad:
-		for i := range p {
+		for i := adagradFours(p, first[:len(p)], grads, k.rate, k.decay, k.epsilon); i < len(p); i++ {
 			g := gradient(i)
 			first[i] += g * g
 			p[i] -= k.rate * g / (sqrt(first[i]) + k.epsilon)

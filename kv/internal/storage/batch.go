@@ -54,6 +54,7 @@ type Change struct {
 	// These are set by Check.
 	entry    *Entry
 	creates  bool
+	ids      []byte
 	found    []uint32 // the row of each id
 	removals uint64   // the table's, when those were found
 }
@@ -250,7 +251,7 @@ func (b *Batch) free() {
 	heap := int64(len(b.changes)) * changeHeap
 	for _, c := range slices.Backward(b.changes) {
 		s.releasePieces(c)
-		heap, c.keys, c.Name = heap+int64(len(c.keys))*keyHeap, nil, ""
+		heap, c.keys, c.ids, c.Name = heap+int64(len(c.keys))*keyHeap, nil, nil, ""
 		if c.index >= keptLookUps {
 			c.found = nil
 		}

@@ -104,7 +104,7 @@ func newStore(cfg *Config, rank, servers int) *Store {
 	s.patience = cfg.PeerTimeout / 2
 	// A client redials for one peer timeout, and may take as long again to notice that it has to.
 	s.Commits = commit.NewParticipant(commitHost{s}, rank, servers, 2*cfg.PeerTimeout)
-	s.onWake, s.runJob = s.woken, s.run
+	s.onWake, s.runJob, s.lookUpRun, s.applyRun = s.woken, s.run, s.lookUp, s.applyStep
 	return s
 }
 

@@ -26,6 +26,37 @@ type claim struct {
 type rowWriter struct {
 	counted, victims []uint32
 	updates          []float32
+
+	// These are for the loops that share its rows.
+	change              *Change
+	step                optimize.Step
+	lookUpRun, applyRun func(int) // s.lookUp and s.applyStep, made once
+}
+
+// spread has the loops call work for each run of a change's rows, which all differ.
+func (s *Store) spread(c *Change, work func(run int)) {
+	s.change = c
+	if runs := (len(c.found) + rows.Run - 1) / rows.Run; len(c.found) >= rows.LoopRows && !s.loading {
+		s.host.Each(runs, len(c.found)/rows.LoopRows, work)
+	} else {
+		for run := range runs {
+			work(run)
+		}
+	}
+}
+
+func (c *Change) run(run int) []uint32 {
+	return c.found[run*rows.Run : min((run+1)*rows.Run, len(c.found))]
+}
+
+func (s *Store) lookUp(run int) {
+	c := s.change
+	c.entry.table.LookUp(c.run(run), c.ids[8*run*rows.Run:])
+}
+
+func (s *Store) applyStep(run int) {
+	c, t := s.change, s.change.entry.table
+	t.Apply(s.step, c.Steps() && c.Rule.Kind != optimize.SGD, c.run(run), c.Piece(RowsPiece)[4*t.Width*run*rows.Run:])
 }
 
 func (c *Change) drops() bool { return c.Op == wire.PushRows && c.Flags.Has(wire.FlagDrop) }
@@ -35,7 +66,7 @@ func (c *Change) gated() bool {
 	return c.Policy.AdmitAfter > 1 && !c.Flags.Has(wire.FlagSet|wire.FlagDrop)
 }
 
-func (c *Change) id(i int) uint64 { return le.Uint64(c.Piece(IDsPiece)[8*i:]) }
+func (c *Change) id(i int) uint64 { return le.Uint64(c.ids[8*i:]) }
 
 func (s *Store) checkRows(b *Batch, c *Change) error {
 	e, t := c.entry, c.entry.table
@@ -45,8 +76,8 @@ func (s *Store) checkRows(b *Batch, c *Change) error {
 	if c.found, c.removals = c.found[:0], t.Removals; len(c.pieces) == 0 {
 		return nil
 	}
-	c.found = container.Zeroed(c.found, int(c.Shape[0]))
-	t.LookUp(c.found, c.Piece(IDsPiece))
+	c.found, c.ids = container.Zeroed(c.found, int(c.Shape[0])), c.Piece(IDsPiece)
+	s.spread(c, s.lookUpRun)
 	i := len(b.claims) - 1
 	for b.claims[i].table != t {
 		i--
@@ -117,21 +148,22 @@ func (s *Store) applyRows(b *Batch, c *Change) error {
 			return err
 		}
 	}
-	stateful := c.Steps() && c.Rule.Kind != optimize.SGD
 	t.Kind = c.entry.kind
-	if stateful && c.Flags.Has(wire.FlagFirst) {
+	if c.Steps() && c.Rule.Kind != optimize.SGD && c.Flags.Has(wire.FlagFirst) {
 		t.Steps++ // Adam counts a step even on a server that has none of its rows.
 	}
 	if len(c.found) > 0 && !c.drops() {
 		s.touchRows(t, t.sheet, c.found)
 		t.clock += rows.Time(len(c.found))
-		switch src := c.Piece(RowsPiece); {
+		switch {
 		case c.Steps():
-			t.Apply(c.Rule.At(t.Steps, true), stateful, c.found, src)
+			s.step = c.Rule.At(t.Steps, true)
+			s.spread(c, s.applyRun)
 		case c.Flags.Has(wire.FlagSet):
-			t.Set(c.found, src, c.Flags.Has(wire.FlagReset))
+			t.Set(c.found, c.Piece(RowsPiece), c.Flags.Has(wire.FlagReset))
 		default: // Adding is a step of SGD with the learning rate -1.
-			t.Apply(optimize.Rule{LearningRate: -1}.At(1, true), false, c.found, src)
+			s.step = optimize.Rule{LearningRate: -1}.At(1, true)
+			s.spread(c, s.applyRun)
 		}
 	}
 	s.recount(t)
@@ -183,7 +215,7 @@ func (c *Change) refresh() {
 	t := c.entry.table
 	if c.removals != t.Removals {
 		c.removals = t.Removals
-		t.LookUp(c.found, c.Piece(IDsPiece))
+		t.LookUp(c.found, c.ids)
 		return
 	}
 	for i := 0; i < len(c.found) && c.index > 0; i++ {
@@ -201,7 +233,7 @@ func (s *Store) takeCounts(b *Batch, c *Change) error {
 		return nil
 	}
 
-	t.counts.LookUp(s.counted, c.Piece(IDsPiece))
+	t.counts.LookUp(s.counted, c.ids)
 	for _, row := range s.counted {
 		updates := float32(1)
 		if row != rows.Absent && t.counts.Label(row).Written >= t.floor {

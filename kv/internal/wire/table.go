@@ -22,7 +22,15 @@ func (r *Request) Lists(payload []byte) (ids, ends, weights []byte, ok bool) {
 	if rest < 0 || rest%each != 0 || rest/each > MaxBagIDs || r.Op != PullRows {
 		return nil, nil, nil, false
 	}
-	return payload[2*count:][:rest/each*8], payload[:2*count], payload[2*count+rest/each*8:], true
+	end := 0
+	for i := range count {
+		if next := int(le.Uint16(payload[2*i:])); next >= end {
+			end = next
+		} else {
+			return nil, nil, nil, false
+		}
+	}
+	return payload[2*count:][:rest/each*8], payload[:2*count], payload[2*count+rest/each*8:], end == rest/each
 }
 
 // A TableEntry is one server's part of a table.

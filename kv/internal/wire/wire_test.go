@@ -159,7 +159,7 @@ func FuzzVersions(f *testing.F) {
 
 func FuzzTables(f *testing.F) {
 	f.Add(JSON(ScanQuery{Width: 2, Most: 16, At: ScanPlace{Grave: 1}}), uint8(1))
-	f.Add(make([]byte, 2+12), uint8(1))
+	f.Add(append([]byte{1}, make([]byte, 1+12)...), uint8(1))
 	f.Fuzz(func(t *testing.T, b []byte, bags uint8) {
 		if q, err := ParseScanQuery(b); err == nil {
 			require.True(t, q.Most <= MaxRows && q.At.Bucket>>q.At.Bits == 0)

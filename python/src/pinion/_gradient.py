@@ -54,6 +54,17 @@ def _values(tensor: Any) -> list[float]:
     return values
 
 
+def finite(rows: torch.Tensor) -> bool:
+    """A sum is several times as fast as a look at each value, and seldom overflows."""
+    return math.isfinite(rows.sum()) or bool(rows.isfinite().all())
+
+
+def _norm(rows: torch.Tensor) -> float:
+    """Each row's is taken in float32, unless its squares may have left that type's range."""
+    norm: float = torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=-1), dtype=torch.float64).item()
+    return norm if 1e-12 < norm < 1e18 else torch.linalg.vector_norm(rows, dtype=torch.float64).item()
+
+
 class Gradient:
     """What backward passes have left for the next step: each id once, and its row's gradient, with no scaler's scale."""
 
@@ -102,9 +113,12 @@ class Gradient:
     def _add(self, parts: list[_Arrival], factor: float) -> None:
         self._scaling = self._upcoming and self._upcoming._replace(checks=[])
         factor /= self._scaling.scale if self._scaling else 1
-        self._ids, places = torch.unique(torch.cat([self._ids, *(part.ids for part in parts)]), return_inverse=True)
-        rows = torch.cat([self._rows, *(part.rows * factor for part in parts)])
-        self._rows = rows.new_zeros(len(self._ids), rows.shape[1]).index_add_(0, places, rows)
+        ids = torch.cat([self._ids, *(part.ids for part in parts)])
+        rows = torch.cat([self._rows, *(part.rows if factor == 1 else part.rows * factor for part in parts)])
+        distinct, places = torch.unique(ids, return_inverse=True)
+        if len(distinct) < len(ids):
+            ids, rows = distinct, rows.new_zeros(len(distinct), rows.shape[1]).index_add_(0, places, rows)
+        self._ids, self._rows = ids, rows
         self._pending, self._stepped = True, False
 
     def _accumulate(self, proxy: torch.Tensor) -> None:
@@ -120,7 +134,7 @@ class Gradient:
         summed = _values(self._resting.grad) if self._pending and self._resting is not None and not whole else []  # It is added to this.
         hooks = (_values(proxy.grad)[1] - self._before) / _UNIT / len(parts)
         self._add(parts, hooks if whole and proxy.dtype is torch.float32 and abs(hooks - 1) > 1e-5 else 1)
-        norm = torch.linalg.vector_norm(self._rows, dtype=torch.float64).item() * (self._scaling.scale if self._scaling else 1)
+        norm = _norm(self._rows) * (self._scaling.scale if self._scaling else 1)
         wanted = [value - rest for value, rest in zip([norm, _UNIT, self._own], summed or [0, 0, 0], strict=True)]
         proxy.grad.detach().copy_(torch.tensor(wanted, dtype=torch.float64, device="cpu"))
         self._stamp = _values(proxy.grad)
@@ -187,7 +201,7 @@ class Gradient:
         pending, ids, rows, scaling = self._pending, self._ids, self._rows, self._scaling
         self._arrived, self.drops = [], 0 if pending else self.drops
         self.clear()
-        if pending and proxy.grad is not None and rows.isfinite().all():  # A scaler may have yet to see one that is not.
+        if pending and proxy.grad is not None and finite(rows):  # A scaler may have yet to see one that is not.
             proxy.grad.detach().zero_()
         return (ids, rows, scaling is not None) if pending and not (scaling and scaling.overflowed()) else None
 

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._arrays import Array
 from ._client import Client
 from ._errors import InvalidError
 from ._handle import Handle
-from ._table import Table, as_ids
+from ._table import Table, as_ids, rows_for
 
 _AHEAD = 4  # So many batches may have been started and not used.
 
@@ -56,26 +57,25 @@ class Lookups:
             self._started.popleft()
         return next((i for i, each in enumerate(self._started) if each.table == table and each.wanted.same(wanted)), None)
 
-    def _start(self, client: Client, table: Table, wanted: Wanted) -> _Started:
-        rows = torch.empty(
-            len(wanted.ids if wanted.offsets is None else wanted.offsets), max(table.width, 0), dtype=torch.float32, device="cpu"
-        )
-        if wanted.offsets is None:
-            return _Started(wanted, table, self.steps, client.start_pull_rows(table, wanted.ids, rows), rows)
-        return _Started(wanted, table, self.steps, client.start_pull_bags(table, wanted.ids, wanted.offsets, rows, wanted.weights), rows)
-
     def start(self, client: Client, table: Table, wanted: Wanted) -> None:
-        if self._find(table, wanted) is None:
-            self._started.append(self._start(client, table, wanted))
-
-    def take(self, client: Client, table: Table, wanted: Wanted) -> torch.Tensor:
-        if (place := self._find(table, wanted)) is None:
-            started = self._start(client, table, wanted)
+        if self._find(table, wanted) is not None:
+            return
+        rows: torch.Tensor = rows_for(wanted.ids if wanted.offsets is None else wanted.offsets, table.width)
+        if wanted.offsets is None:
+            handle = client.start_pull_rows(table, wanted.ids, rows)
         else:
+            handle = client.start_pull_bags(table, wanted.ids, wanted.offsets, rows, wanted.weights)
+        self._started.append(_Started(wanted, table, self.steps, handle, rows))
+
+    def take(self, client: Client, table: Table, wanted: Wanted) -> Array:
+        if (place := self._find(table, wanted)) is not None:
             started = self._started[place]
             del self._started[place]
-        started.handle.wait()
-        return started.rows
+            started.handle.wait()
+            return started.rows
+        if wanted.offsets is None:
+            return client.pull_rows(table, wanted.ids)
+        return client.pull_bags(table, wanted.ids, wanted.offsets, weights=wanted.weights)
 
 
 class Lookup(torch.autograd.Function):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ._client import Client
 from ._errors import Error, InvalidError
+from ._gradient import finite
 from ._table import Optimizer, Table
 
 _TRIES = 12  # The pauses between them double, to about four seconds in all.
@@ -32,7 +33,7 @@ def alone(client: Client, steps: Sequence[Step], save: Mapping[str, Any]) -> Non
     for step in steps:
         if step.optimizer is None or not step.taken:
             continue
-        if step.rows.sum().isfinite() or step.rows.isfinite().all():
+        if finite(step.rows):
             taken.append((step.table, step.optimizer, step.ids, step.rows))
         elif not step.scaled:  # A scaler expects that now and then.
             warnings.warn(f"table {step.table.key!r} skips a step, because its gradient is not finite", RuntimeWarning, stacklevel=4)

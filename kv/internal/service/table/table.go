@@ -2,6 +2,7 @@
 package table
 
 import (
+	"encoding/binary"
 	"fmt"
 	"hash/fnv"
 
@@ -16,18 +17,11 @@ import (
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
 
-// A core can wait for only so many cache lines at once, and that bounds reading rows at
-// random. So a large pull is shared among the loops, in runs that each takes as it is free.
-const (
-	runRows  = 256
-	loopRows = 1024 // are worth waking another loop for
-)
-
 // A Service serves the tables of one server. The zero Service is ready to use.
 type Service struct {
 	pulls container.FreeList[pull]
 	found []uint32  // the row of each id of the pull that is being read
-	room  []float32 // for one row of a bag
+	room  []float32 // a row for each run of bags
 }
 
 // Handlers implements [service.Service].
@@ -64,11 +58,13 @@ type pull struct {
 	header  wire.Request
 	shape   [2]int64
 
-	view    rows.View
-	stored  []byte // the reply, if the request wants one
-	logged  journal.Position
-	out     []float32
-	readRun func(run int) // p.read, made once
+	view               rows.View
+	stored             []byte // the reply, if the request wants one
+	logged             journal.Position
+	out                []float32
+	ids, ends, weights []byte
+	runs               int
+	readRun            func(run int) // p.read, made once
 }
 
 func (s *Service) pull(c *service.Conn, r *wire.Request, d *fabric.Delivery) error {
@@ -106,13 +102,12 @@ func (p *pull) Prepare(st *pipeline.Step) (cost int, err error) {
 	if p.logged, p.out = store.Logged(p.Key), optimize.Floats(st.Result); st.Result == nil {
 		p.out = optimize.Floats(st.Mapped[0])
 	}
-	ids, ends, weights, _ := p.header.Lists(p.request.Payload) // It has been accepted.
-	if s.found = container.Zeroed(s.found, len(ids)/8); ends == nil {
-		p.host.Loops.Each((len(s.found)+runRows-1)/runRows, len(s.found)/loopRows, p.readRun)
-	} else {
-		s.room = container.Zeroed(s.room, p.view.Width)
-		p.view.Sum(p.out, s.room, s.found, ids, ends, weights)
+	p.ids, p.ends, p.weights, _ = p.header.Lists(p.request.Payload) // It has been accepted.
+	s.found = container.Zeroed(s.found, len(p.ids)/8)
+	if p.runs = min(len(s.found)/rows.Run+1, int(p.shape[0])); p.ends != nil {
+		s.room = container.Zeroed(s.room, p.runs*p.view.Width)
 	}
+	p.host.Loops.Each(p.runs, len(s.found)/rows.LoopRows, p.readRun)
 	switch {
 	case p.header.Flags.Has(wire.FlagStored):
 		p.stored = make([]byte, len(s.found))
@@ -132,8 +127,16 @@ func (p *pull) Compute(*pipeline.Step, *loop.Local) error { return nil }
 
 // read is for any loop.
 func (p *pull) read(run int) {
-	found, from := p.service.found, run*runRows
-	p.view.Read(p.out[from*p.view.Width:], found[from:min(from+runRows, len(found))], p.request.Payload[8*from:])
+	s, width, count := p.service, p.view.Width, int(p.shape[0])
+	from, to, first := run*count/p.runs, (run+1)*count/p.runs, 0
+	if p.ends == nil {
+		p.view.Read(p.out[from*width:], s.found[from:to], p.ids[8*from:])
+		return
+	}
+	if from > 0 {
+		first = int(binary.LittleEndian.Uint16(p.ends[2*from-2:]))
+	}
+	p.view.Sum(p.out[from*width:], s.room[run*width:][:width], s.found, first, p.ids, p.ends[2*from:2*to], p.weights)
 }
 
 func (p *pull) Abort(why error) {
@@ -144,5 +147,6 @@ func (p *pull) Abort(why error) {
 func (p *pull) Finish(err error) {
 	p.request.AnswerAfter(p.logged, p.stored, err) // A crash could still undo the rows that it has read.
 	p.request, p.view, p.stored, p.out, p.Lane, p.logged = nil, rows.View{}, nil, nil, nil, 0
+	p.ids, p.ends, p.weights = nil, nil, nil
 	p.service.pulls.Put(p)
 }

@@ -16,11 +16,18 @@ type View struct {
 
 // LookUp is [Table.LookUp] without the rows that have expired.
 func (v *View) LookUp(found []uint32, ids []byte) {
-	if v.Table != nil {
-		v.Table.LookUp(found, ids)
+	t := v.Table
+	if t == nil || t.rows == 0 {
+		for i := range found {
+			found[i] = Absent
+		}
+		return
 	}
-	for i := 0; i < len(found) && (v.Table == nil || v.Floor > 0); i++ {
-		if v.Table == nil || found[i] != Absent && v.Table.label(found[i]).Written < v.Floor {
+	if t.LookUp(found, ids); t.label(t.oldest).Written >= v.Floor {
+		return
+	}
+	for i, row := range found {
+		if row != Absent && t.label(row).Written < v.Floor {
 			found[i] = Absent
 		}
 	}
@@ -60,12 +67,16 @@ func (v *View) Read(out []float32, found []uint32, ids []byte) {
 	}
 }
 
-// Sum is Read that writes one row for each bag. ends has a uint16 for each, and weights is empty or has a float32 for each id.
-func (v *View) Sum(out, room []float32, found []uint32, ids, ends, weights []byte) {
-	v.begin(found, ids)
-	for i := 0; len(ends) > 0; ends, out = ends[2:], out[v.Width:] {
+// Sum is Read that writes one row for each bag. The first begins at the ith id, and ends has a uint16 for each.
+// weights is empty, or has a float32 for each id.
+func (v *View) Sum(out, room []float32, found []uint32, i int, ids, ends, weights []byte) {
+	found = found[:le.Uint16(ends[len(ends)-2:])]
+	if i < len(found) {
+		v.begin(found[i:], ids[8*i:])
+	}
+	for ; len(ends) > 0; ends, out = ends[2:], out[v.Width:] {
 		clear(out[:v.Width])
-		for ; i < min(int(le.Uint16(ends)), len(found)); i++ {
+		for ; i < int(le.Uint16(ends)); i++ {
 			weight := float32(1)
 			if len(weights) > 0 {
 				weight = math.Float32frombits(le.Uint32(weights[4*i:]))

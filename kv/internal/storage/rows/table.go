@@ -8,6 +8,7 @@ package rows
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 	"unsafe"
 
 	"github.com/pinion-ps/pinion/core"
@@ -26,6 +27,13 @@ const (
 	ahead = 16
 
 	cacheLine = 64
+
+	// A core can wait for only so many cache lines at once, and that bounds reading rows at random.
+	// So the loops share the rows of a large request, in runs of Run that each takes as it is free.
+	Run = 256
+
+	// LoopRows are worth waking another loop for.
+	LoopRows = 1024
 )
 
 var le = binary.LittleEndian
@@ -54,7 +62,7 @@ type Table struct {
 	index          index
 	rows           int
 	oldest, newest uint32
-	wide           []float32 // one row of 16 bits, while it is changed
+	wide           []float32 // a new row of 16 bits
 }
 
 // A Label is what is saved of one. Rows are ordered by its two fields, the time first.
@@ -214,7 +222,8 @@ func (t *Table) Add(id uint64, first bool) uint32 {
 	case t.Init.Type == 0:
 		t.Init.Fill(optimize.Floats(cell), id)
 	default:
-		t.Init.Fill(t.scratch(), id)
+		t.wide = slices.Grow(t.wide[:0], t.Width)[:t.Width]
+		t.Init.Fill(t.wide, id)
 		narrow(t.Init.Type, cell, t.wide)
 	}
 	return row
@@ -244,34 +253,37 @@ func (t *Table) Set(rows []uint32, values []byte, reset bool) {
 }
 
 // Apply changes rows, some of which may be Absent, by their gradients. With withState, the step is of the table's Kind.
-// Rows of 16 bits are rounded by their labels, so that the log gives the same again.
+// Rows of 16 bits are rounded by their labels, so that the log gives the same again. Calls on different rows may run at once.
 func (t *Table) Apply(step optimize.Step, withState bool, rows []uint32, gradients []byte) {
-	size := 4 * t.Width
-	for i, row := range rows {
-		if t.Values.warm(rows, i); row == Absent {
+	size, states := 4*t.Width, t.State
+	if !withState {
+		states = nil
+	}
+	var wide []float32
+	if t.Init.Type != 0 {
+		wide = make([]float32, t.Width)
+	}
+	for i := -ahead; i < len(rows); i++ {
+		t.Values.warm(rows, i)
+		for j := range states {
+			states[j].warm(rows, i)
+		}
+		if i < 0 || rows[i] == Absent {
 			continue
 		}
-		var state [optimize.MaxStates][]byte
-		for j := 0; withState && j < len(t.State); j++ {
-			t.State[j].warm(rows, i)
-			state[j] = t.State[j].Cell(row)
+		row, state := rows[i], [optimize.MaxStates][]byte{}
+		for j := range states {
+			state[j] = states[j].Cell(row)
 		}
 		cell, gradient := t.Values.Cell(row), gradients[i*size:][:size]
 		if t.Init.Type == 0 {
 			step.Apply(cell, gradient, state)
 			continue
 		}
-		widen(t.Init.Type, t.scratch(), cell)
-		step.Apply(bytesOf(t.wide), gradient, state)
+		widen(t.Init.Type, wide, cell)
+		step.Apply(bytesOf(wide), gradient, state)
 		l := t.label(row)
-		dither(t.Init.Type, t.wide, mix(l.ID)^l.Written)
-		narrow(t.Init.Type, cell, t.wide)
+		dither(t.Init.Type, wide, mix(l.ID)^l.Written)
+		narrow(t.Init.Type, cell, wide)
 	}
-}
-
-func (t *Table) scratch() []float32 {
-	if t.wide == nil {
-		t.wide = make([]float32, t.Width)
-	}
-	return t.wide
 }

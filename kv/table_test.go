@@ -93,7 +93,7 @@ func TestTablesAndTensorsKeepTheirKeys(t *testing.T) {
 	require.NoError(t, c.Push(j.ctx, kv.Set, ramp("w", 2, 1)))
 	requireFailure(t, c.Push(j.ctx, kv.Set, ramp("t", 2, 1)), kv.ErrMismatch, "is a table")
 	requireFailure(t, c.PullRows(j.ctx, kv.Table{Key: "w", Width: 2}, nil, nil), kv.ErrMismatch, "not as a table")
-	requireFailure(t, c.PullRows(j.ctx, kv.Table{Key: "t", Width: 2, Init: kv.Normal}, nil, nil), kv.ErrMismatch, "rows of 2 from zeros")
+	requireFailure(t, c.PullRows(j.ctx, kv.Table{Key: "t", Width: 2, Init: kv.Normal}, nil, nil), kv.ErrMismatch, "rows of 2 float32 from zeros")
 	requireFailure(t, c.PullRows(j.ctx, table, []uint64{1}, make([]float32, 3)), core.ErrInvalid, "gives 3")
 	requireFailure(t, c.PullRows(j.ctx, kv.Table{Key: "u"}, nil, nil), core.ErrInvalid, "rows of 0")
 	requireFailure(t, c.PullRows(j.ctx, table, make([]uint64, kv.MaxIDs+1), nil), core.ErrLimit, "ids")

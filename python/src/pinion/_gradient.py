@@ -114,11 +114,12 @@ class Gradient:
         self._scaling = self._upcoming and self._upcoming._replace(checks=[])
         factor /= self._scaling.scale if self._scaling else 1
         ids = torch.cat([self._ids, *(part.ids for part in parts)])
-        rows = torch.cat([self._rows, *(part.rows if factor == 1 else part.rows * factor for part in parts)])
-        distinct, places = torch.unique(ids, return_inverse=True)
-        if len(distinct) < len(ids):
-            ids, rows = distinct, rows.new_zeros(len(distinct), rows.shape[1]).index_add_(0, places, rows)
-        self._ids, self._rows = ids, rows
+        pieces = [part.rows if factor == 1 else part.rows * factor for part in parts]
+        rows = torch.cat([self._rows, *pieces]) if len(self._ids) or len(pieces) > 1 else pieces[0]
+        # The places of one id make a bag. Summing those is one pass, where index_add_ sorts again and takes three.
+        ids, places = ids.sort(stable=True)
+        self._ids, counts = torch.unique_consecutive(ids, return_counts=True)
+        self._rows = torch.nn.functional.embedding_bag(places, rows.contiguous(), counts.cumsum(0) - counts, mode="sum")
         self._pending, self._stepped = True, False
 
     def _accumulate(self, proxy: torch.Tensor) -> None:

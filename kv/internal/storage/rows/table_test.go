@@ -70,7 +70,7 @@ func TestEachIDKeepsItsRow(t *testing.T) {
 }
 
 func TestAFullTableKeepsWhatItHas(t *testing.T) {
-	table, ids := start(t, 3, 4<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
+	table, ids := start(t, 6, 4<<20), idsOf(100_000, func(i int) uint64 { return uint64(i) })
 	_, err := table.find(ids[:8*30_000])
 	require.NoError(t, err)
 	_, err = table.find(ids)
@@ -78,11 +78,11 @@ func TestAFullTableKeepsWhatItHas(t *testing.T) {
 	require.ErrorIs(t, table.Reserve(nil, optimize.Adam), core.ErrPoolLimit)
 	table.Trim()
 	assert.Empty(t, table.State)
-	got, want, found := make([]float32, 3*100_000), make([]float32, 3*100_000), make([]uint32, 100_000)
-	(&View{table, 3, table.Init, 0}).Read(got, found, ids)
+	got, want, found := make([]float32, 6*100_000), make([]float32, 6*100_000), make([]uint32, 100_000)
+	(&View{table, 6, table.Init, 0}).Read(got, found, ids)
 	assert.Equal(t, int(table.Rows()), slices.Index(found, Absent))
 	for id := range found {
-		table.Init.Fill(want[3*id:][:3], uint64(id))
+		table.Init.Fill(want[6*id:][:6], uint64(id))
 	}
 	assert.True(t, slices.Equal(want, got))
 }

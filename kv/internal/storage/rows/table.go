@@ -28,8 +28,8 @@ const (
 
 	cacheLine = 64
 
-	// A core can wait for only so many cache lines at once, and that bounds reading rows at random.
-	// So the loops share the rows of a large request, in runs of Run that each takes as it is free.
+	// Run is how many rows of a large request a loop takes at a time. The loops share them because
+	// a core can wait for only so many cache lines at once, and that bounds reading rows at random.
 	Run = 256
 
 	// LoopRows are worth waking another loop for.

@@ -249,7 +249,7 @@ func (j *job) contents(c *kv.Client) (all []kv.Tensor) {
 	tables, err := c.Tables(j.ctx)
 	require.NoError(j.t, err)
 	for _, t := range tables {
-		all = append(all, kv.Wrap(fmt.Sprint(t), j.rows(c, t.Table, upTo(3000)...)))
+		all = append(all, kv.Wrap(fmt.Sprint(t.Table, t.Rows), j.rows(c, t.Table, upTo(3000)...)))
 	}
 	return all
 }

@@ -147,6 +147,9 @@ type Accept func(Caller) (Welcome, error)
 // connections away with no warning, and the error of that Dial matches it.
 var ErrCrossed = handshake.ErrCrossed
 
+// StopAccepting leaves the descriptors that come free to a process that is about to end. Its ports stay bound.
+func (n *Node) StopAccepting() { n.host.Deaf.Store(true) }
+
 // Listen accepts peers at addr until the node is closed, and returns the address
 // that it got. Connections that are not from the job are dropped.
 func (n *Node) Listen(ctx context.Context, addr string, accept Accept) (netip.AddrPort, error) {

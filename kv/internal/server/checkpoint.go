@@ -161,7 +161,10 @@ func (s *Server) Save(ctx context.Context) error {
 	if s.disk == nil || !s.Serving() || s.Life.Err() != nil {
 		return nil
 	}
-	// Clients may hold every descriptor, and are about to lose this server anyway.
+	// Clients may hold every descriptor, and are about to lose this server anyway. Only other servers still need to reach it.
+	if s.host.Servers == 1 {
+		s.Node.StopAccepting()
+	}
 	s.Call(func() {
 		s.stopping.Store(true)
 		s.report()

@@ -44,6 +44,9 @@ type Host struct {
 	// Fallbacks counts the handshakes in which a better provider than the chosen one failed.
 	Fallbacks atomic.Int64
 
+	// Deaf has the listeners accept no more connections.
+	Deaf atomic.Bool
+
 	cfg       Config
 	providers []string      // their names
 	timeout   time.Duration // of one handshake, apart from its wait for admission

@@ -78,7 +78,7 @@ func explainListen(addr string, err error) error {
 func (l *listener) run(tcp net.Listener) {
 	h := l.host
 	retry := backoff.Backoff{Min: time.Millisecond, Max: 10 * time.Millisecond}
-	for {
+	for !h.Deaf.Load() {
 		conn, err := tcp.Accept()
 		if err != nil {
 			if h.life.Err() == nil && h.firstTime("accept") {

@@ -198,8 +198,11 @@ func (d *Dir) Commit(c wire.CheckpointID, at time.Time, digests [][]byte, log wi
 	return writeWhole(filepath.Join(d.folder(c.Version), manifestName), seal(m))
 }
 
-// Drop removes this server's files of a checkpoint that will not be whole.
+// Drop removes this server's files of a checkpoint that will not be whole. It leaves alone one that is.
 func (d *Dir) Drop(version uint64) {
+	if _, err := os.Stat(filepath.Join(d.folder(version), manifestName)); err == nil {
+		return
+	}
 	entries, _ := os.ReadDir(d.folder(version))
 	for _, e := range entries {
 		if strings.HasPrefix(e.Name(), shardName(d.rank, d.servers)+".") {

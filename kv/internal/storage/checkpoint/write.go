@@ -16,7 +16,9 @@ import (
 // writes. It returns the shard, which the caller completes and gives to Finish, and the length of the new file.
 func (d *Dir) Write(c wire.CheckpointID, base *Shard, fill func(*journal.File) (records int, _ error)) (*Shard, int64, error) {
 	folder := d.folder(c.Version)
-	if m, err := d.manifest(c.Version); m != nil || err != nil {
+	if m, err := d.manifest(c.Version); err != nil {
+		return nil, 0, err
+	} else if m != nil {
 		return nil, 0, fmt.Errorf("%q already holds a checkpoint that this job did not write", folder)
 	}
 	d.Drop(c.Version)

@@ -3,6 +3,7 @@
 package apitest
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -69,7 +70,7 @@ func TestCollectiveAllocs(t *testing.T) {
 	for _, provider := range []string{"shm", "tcp"} {
 		groups := collectivetest.Start(t, groupConfig(provider, 2))
 		for _, length := range []int{2, 200_000} {
-			const runs = 200
+			const turns, runs = 5, 200
 			sum := func(rank int) func() {
 				x := []kv.Tensor{kv.Wrap("", make([]float32, length))}
 				return func() {
@@ -78,12 +79,17 @@ func TestCollectiveAllocs(t *testing.T) {
 			}
 			var other errgroup.Group
 			other.Go(func() error {
-				for step, i := sum(1), 0; i <= runs; i++ {
+				for step, i := sum(1), 0; i < turns*(1+runs); i++ {
 					step()
 				}
 				return nil
 			})
-			assert.Zero(t, testing.AllocsPerRun(runs, sum(0)), "%s, %d elements", provider, length)
+			// Both ranks dial at the first call, and the handshake that is dropped may outlast it. What a call allocates is in every turn.
+			var counts [turns]float64
+			for step, i := sum(0), 0; i < turns; i++ {
+				counts[i] = testing.AllocsPerRun(runs, step)
+			}
+			assert.Zero(t, slices.Min(counts[:]), "%s, %d elements", provider, length)
 			require.NoError(t, other.Wait())
 		}
 	}

@@ -77,12 +77,15 @@ type Hold interface {
 	// Place says where pooled memory lies in the allocator's memfd.
 	Place(mem []byte) Place
 
-	// Pin returns a lease that covers mem, registering it if need be. It never
-	// waits: it returns nil when the budget has no room, and the caller copies
+	// Pin returns a lease that covers mem, registering it if need be, which is too slow for a goroutine that
+	// polls. It waits for no room: it returns nil when the budget has none, and the caller copies
 	// the bytes instead. The lease may outlive the hold.
 	Pin(r Registrar, mem []byte) Lease
 
-	// Pinned is Pin for a lease that may be held for long. It returns nil unless
+	// Lease is Pin that registers nothing. If it returns nil, pinnable says whether Pin is likely to succeed.
+	Lease(r Registrar, mem []byte) (_ Lease, pinnable bool)
+
+	// Pinned is Lease for a lease that may be held for long. It returns nil unless
 	// mem is registered already and the budget has plenty to spare.
 	Pinned(r Registrar, mem []byte) Lease
 
@@ -101,9 +104,29 @@ type Place struct {
 type Registrar interface {
 	Device() Device
 
-	// Register pins mem for local access and remote writes. A refusal by the
-	// kernel wraps its errno.
+	// Register pins mem for local access and remote writes, and for remote reads if its links
+	// are a [RemoteQueue]. A refusal by the kernel wraps its errno.
 	Register(mem []byte) (Registration, error)
+}
+
+// A Watcher is a [Registrar] that can tell when memory loses its pages. A caller's own memory
+// can then stay pinned from one call to the next. Without it, such memory is copied unless the caller registers it.
+type Watcher interface {
+	// Watch returns nil if it cannot watch these n bytes. A watch outlasts the device.
+	Watch(address uintptr, n int) Watch
+
+	// RegisterWatched is Register for such memory, of which a slice would keep Go's heap alive.
+	// The error is EFAULT for memory whose pages could change unseen.
+	RegisterWatched(address uintptr, n int) (Registration, error)
+}
+
+// A Watch is on one range of addresses.
+type Watch interface {
+	// Intact is false for good once any page of the range may have been unmapped, moved or discarded.
+	Intact() bool
+
+	// Release ends the watch. Call it once.
+	Release()
 }
 
 // A Device is what an allocator needs to know of a [Registrar].
@@ -118,6 +141,12 @@ type Device struct {
 	// Process is the id of the process that pins for it, or 0 for this one. Another
 	// is given only memory of the memfd, and the kernel charges that process.
 	Process int
+
+	// PoolOnly is true if it must not pin a caller's own host memory.
+	PoolOnly bool
+
+	// HugePages is true if it is faster on memory that lies on huge pages.
+	HugePages bool
 
 	// Free is true if its registrations lock no page, and so cost no budget.
 	Free bool

@@ -14,7 +14,7 @@ const headroom = 8
 
 // An account is a memlock limit, and what has been charged to it.
 //
-// A pool's mutex is taken before the account's.
+// The order of the locks is kernel, a pool's mutex, and mu.
 type account struct {
 	page    int
 	charged func() int64 // what the kernel has counted; nil if there is no kernel to ask
@@ -32,10 +32,14 @@ type account struct {
 	// draining is true while a claim waits for leases to end, and no new one is given.
 	draining atomic.Bool
 
-	// mu is held while anything is pinned or unpinned, so that a change in the
+	// kernel is held while anything is pinned, which takes long. No goroutine that polls waits for it.
+	kernel sync.Mutex
+
+	// mu is held while anything is unpinned or measured, so that a change in the
 	// kernel's count has one cause.
-	mu    sync.Mutex
-	pools []*Pool
+	mu          sync.Mutex
+	registering bool // the kernel may not have counted the last pin yet
+	pools       []*Pool
 }
 
 // process is the account of this process.
@@ -75,9 +79,9 @@ func (a *account) members(first *Pool) []*Pool {
 
 // measure takes account of what other libraries have pinned.
 func (a *account) measure() {
-	if a.charged != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.charged != nil && !a.registering {
 		a.foreign.Store(max(a.charged()-a.pinned.Load(), 0))
 	}
 }

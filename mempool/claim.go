@@ -29,8 +29,7 @@ func (p *Pool) Reserve(ctx context.Context, registrar core.Registrar, n int) (me
 	}
 	device := registrar.Device()
 	err = p.claim(ctx, device, "slots", p.account.cost(0, n), func() error {
-		p.mu.Lock()
-		defer p.mu.Unlock()
+		defer p.lockToPin()()
 		if p.isClosed() {
 			return errClosed
 		}
@@ -46,11 +45,25 @@ func (p *Pool) Reserve(ctx context.Context, registrar core.Registrar, n int) (me
 			p.retire(r)
 			return err
 		}
-		p.devices = append(p.devices, registrar)
+		p.countReserve(registrar, 1)
 		mem, lease = r.mem[:n], pin
 		return nil
 	})
 	return mem, lease, err
+}
+
+// countReserve is called with the mutex held.
+func (p *Pool) countReserve(registrar core.Registrar, n int) {
+	if p.devices[registrar] += n; p.devices[registrar] == 0 {
+		delete(p.devices, registrar)
+	}
+	var watcher *core.Watcher
+	for r := range p.devices {
+		if w, ok := r.(core.Watcher); ok && !r.Device().PoolOnly {
+			watcher = &w
+		}
+	}
+	p.watcher.Store(watcher)
 }
 
 // Charge implements [core.Allocator].
@@ -73,6 +86,8 @@ func (p *Pool) Charge(ctx context.Context, registrar core.Registrar, n int64, cr
 
 // watch returns what the kernel charged a process for create. 0 is this one.
 func (a *account) watch(pid int, estimate int64, create func() error) (int64, error) {
+	a.kernel.Lock()
+	defer a.kernel.Unlock()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	charged, before := a.charged, int64(0)

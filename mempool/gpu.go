@@ -4,6 +4,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -19,6 +20,7 @@ type deviceTier struct {
 	provider core.GPUProvider
 	logger   *slog.Logger
 
+	pinning sync.Mutex // held, before mu, for as long as a registration takes
 	mu      sync.Mutex
 	blocks  map[uint64]*gpuBlock // by the driver's id
 	idle    map[gpuClass][]*gpuBlock
@@ -47,6 +49,7 @@ type gpuBlock struct {
 	holds    int
 	lastUsed int64
 	pins     []*gpuPin
+	rhythm
 }
 
 func newDeviceTier(provider core.GPUProvider, logger *slog.Logger) *deviceTier {
@@ -250,17 +253,21 @@ func (t *deviceTier) tick() {
 	t.trim(idleTicks)
 }
 
-// trim frees the pool's blocks that have been unused for so many ticks.
+// trim frees the pool's blocks that have been unused for so many ticks. Unless that is 0, pinned ones stay for longer.
 func (t *deviceTier) trim(ticks int64) {
 	var unused []core.GPUAllocation
 	t.mu.Lock()
 	for class, list := range t.idle {
-		for ; len(list) > 0 && t.ticks-list[0].lastUsed >= ticks; list = list[1:] {
-			// Memory that a device can still reach must not go to anyone else.
-			if t.forget(list[0]) {
-				unused = append(unused, list[0].allocation)
+		list = slices.DeleteFunc(list, func(b *gpuBlock) bool {
+			if idle := t.ticks - b.lastUsed; idle < ticks || ticks > 0 && len(b.pins) > 0 && idle < pinnedTicks {
+				return false
 			}
-		}
+			// Memory that a device can still reach must not go to anyone else.
+			if t.forget(b) {
+				unused = append(unused, b.allocation)
+			}
+			return true
+		})
 		if t.idle[class] = list; len(list) == 0 {
 			delete(t.idle, class)
 		}

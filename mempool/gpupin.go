@@ -51,39 +51,40 @@ func (pin *gpuPin) Release() {
 	}
 }
 
-func (b *gpuBlock) Pin(r core.Registrar, mem []byte) core.Lease { return b.lease(r, mem, true) }
-
-func (b *gpuBlock) Pinned(r core.Registrar, mem []byte) core.Lease { return b.lease(r, mem, false) }
-
-func (b *gpuBlock) lease(r core.Registrar, mem []byte, register bool) core.Lease {
-	t, whole := b.tier, b.allocation.Memory
-	offset := int(memfd.Address(mem) - memfd.Address(whole))
+func (b *gpuBlock) Pin(r core.Registrar, mem []byte) core.Lease {
+	t := b.tier
+	t.pinning.Lock()
+	defer t.pinning.Unlock()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !b.allocation.Direct || offset < 0 || offset+len(mem) > len(whole) || t.blocks[b.allocation.ID] != b {
+	found, s, pinnable := b.find(r, mem)
+	if found == nil && pinnable {
+		found = t.pin(b, r, s)
+	}
+	return found.lease()
+}
+
+func (b *gpuBlock) Lease(r core.Registrar, mem []byte) (core.Lease, bool) {
+	b.tier.mu.Lock()
+	defer b.tier.mu.Unlock()
+	found, _, pinnable := b.find(r, mem)
+	return found.lease(), pinnable
+}
+
+func (b *gpuBlock) Pinned(r core.Registrar, mem []byte) core.Lease {
+	b.tier.mu.Lock()
+	defer b.tier.mu.Unlock()
+	if w := b.tier.windowOf(b.GPU()); w.pinned > w.most/2 {
 		return nil
 	}
-	w := t.windowOf(b.GPU())
-	if !register && w.pinned > w.most/2 {
-		return nil
-	}
-	for _, pin := range b.pins {
-		if pin.registrar == r && offset >= pin.span.start && offset+len(mem) <= pin.span.end {
-			pin.leases++
-			return pin
-		}
-	}
-	device := r.Device()
-	if s := spanAt(len(whole), offset, device); register && device.Process == 0 && offset+len(mem) <= s.end {
-		if pin := t.pin(w, b, r, s); pin != nil {
-			return pin
-		}
-	}
-	return nil
+	found, _, _ := b.find(r, mem)
+	return found.lease()
 }
 
 // unpinAll drops the registrations made through r.
 func (t *deviceTier) unpinAll(r core.Registrar) {
+	t.pinning.Lock()
+	defer t.pinning.Unlock()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, w := range t.windows {
@@ -109,14 +110,51 @@ func (t *deviceTier) windowOf(gpu core.GPU) *window {
 	return w
 }
 
-// pin returns a new pin with one lease, or nil.
-func (t *deviceTier) pin(w *window, b *gpuBlock, r core.Registrar, s span) *gpuPin {
-	mem := b.allocation.Memory[s.start:s.end]
-	cost := int64(roundUp(int(memfd.Address(mem)%granule)+len(mem), granule))
-	if !t.makeRoom(w, cost) {
+// find is as for a region.
+func (b *gpuBlock) find(r core.Registrar, mem []byte) (_ *gpuPin, s span, pinnable bool) {
+	t, whole := b.tier, b.allocation.Memory
+	offset := int(memfd.Address(mem) - memfd.Address(whole))
+	if !b.allocation.Direct || offset < 0 || offset+len(mem) > len(whole) || t.blocks[b.allocation.ID] != b {
+		return nil, s, false
+	}
+	b.ask(t.ticks)
+	for _, pin := range b.pins {
+		if pin.registrar == r && offset >= pin.span.start && offset+len(mem) <= pin.span.end {
+			return pin, s, true
+		}
+	}
+	device, w := r.Device(), t.windowOf(b.GPU())
+	if s = spanAt(len(whole), offset, device, w.most/2-w.pinned); device.Process == 0 && offset+len(mem) <= s.end {
+		_, pinnable = t.victims(b, b.cost(s))
+	}
+	return nil, s, pinnable
+}
+
+func (b *gpuBlock) cost(s span) int64 {
+	return int64(roundUp(int(memfd.Address(b.allocation.Memory[s.start:])%granule)+s.end-s.start, granule))
+}
+
+// lease gives nil for nil.
+func (pin *gpuPin) lease() core.Lease {
+	if pin == nil {
 		return nil
 	}
-	registration, path, err := b.GPU().Register(r, mem)
+	pin.leases++
+	return pin
+}
+
+// pin returns a new pin, or nil. The caller holds pinning too, and the mutex is dropped meanwhile.
+func (t *deviceTier) pin(b *gpuBlock, r core.Registrar, s span) *gpuPin {
+	w, cost := t.windowOf(b.GPU()), b.cost(s)
+	victims, _ := t.victims(b, cost)
+	for _, pin := range victims {
+		if t.evictions++; !t.unpin(pin) {
+			return nil
+		}
+	}
+	t.mu.Unlock()
+	registration, path, err := b.GPU().Register(r, b.allocation.Memory[s.start:s.end])
+	t.mu.Lock()
 	if outcome := r.Device().Name + " " + path; !slices.Contains(w.logged, outcome) {
 		w.logged = append(w.logged, outcome)
 		if gpu, device := b.GPU().Info().Index, r.Device().Name; err == nil {
@@ -130,7 +168,7 @@ func (t *deviceTier) pin(w *window, b *gpuBlock, r core.Registrar, s span) *gpuP
 		w.ceiling, w.retryAt = w.pinned, t.ticks+retryTicks
 		return nil
 	}
-	pin := &gpuPin{block: b, span: s, size: cost, keys: registration.Keys(), registration: registration, registrar: r, leases: 1}
+	pin := &gpuPin{block: b, span: s, size: cost, keys: registration.Keys(), registration: registration, registrar: r}
 	pin.place, b.pins = w.pins.PushBack(pin), append(b.pins, pin)
 	w.pinned += cost
 	t.registrations++
@@ -138,32 +176,27 @@ func (t *deviceTier) pin(w *window, b *gpuBlock, r core.Registrar, s span) *gpuP
 	return pin
 }
 
-// makeRoom evicts cold pins, if that makes n bytes fit, and reports whether they do.
-func (t *deviceTier) makeRoom(w *window, n int64) bool {
+// victims is as for a region.
+func (t *deviceTier) victims(b *gpuBlock, n int64) (victims []*gpuPin, enough bool) {
+	w := t.windowOf(b.GPU())
 	limit := w.most
 	if t.ticks < w.retryAt {
 		limit = w.ceiling
 	}
-	var victims []*gpuPin
 	for e, over := w.pins.Front(), w.pinned+n-limit; over > 0 || w.pins.Len()-len(victims) >= maxPins; e = e.Next() {
 		if e == nil {
-			return false
+			return nil, false
 		}
 		pin := e.Value.(*gpuPin)
 		if pin.leases > 0 {
 			continue
 		}
-		if t.ticks-pin.lastUsed < coldTicks {
-			return false
+		if t.ticks-pin.lastUsed < b.coldAfter() {
+			return nil, false
 		}
 		over, victims = over-pin.size, append(victims, pin)
 	}
-	for _, pin := range victims {
-		if t.evictions++; !t.unpin(pin) {
-			return false
-		}
-	}
-	return true
+	return victims, true
 }
 
 func (t *deviceTier) unpinIf(b *gpuBlock, match func(*gpuPin) bool) {

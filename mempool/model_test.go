@@ -225,7 +225,7 @@ func (m *model) windDown() {
 	for _, end := range m.fixed {
 		end()
 	}
-	ticks(m.pool, idleTicks+2)
+	ticks(m.pool, pinnedTicks+2)
 	require.Empty(m, m.pool.regions)
 	require.Equal(m, m.foreign, m.kernel.charged.Load())
 	require.Zero(m, m.kernel.account.pinned.Load())

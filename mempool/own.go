@@ -2,6 +2,7 @@ package mempool
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	"github.com/pinion-ps/pinion/core"
@@ -12,7 +13,7 @@ import (
 const maxRegistered = 1 << 16
 
 // Register lets devices use the caller's own memory where it lies. Without it such
-// memory is copied, because the pool cannot see when it is unmapped.
+// memory is copied, unless a device can see when it is unmapped: see [Pool.Notice].
 //
 // mem is pinned now on every open device, or if one of them has no room, on none.
 // From then on it is treated as an extent is: pinned when used, as the budget
@@ -28,8 +29,8 @@ func (p *Pool) Register(mem []byte) (core.Buffer, error) {
 		}
 		return core.Buffer{}, err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.dropWatched(func(r *region) bool { return r.overlaps(mem) })
+	defer p.lockToPin()()
 	own := *p.own.Load()
 	i := ownIndex(own, mem)
 	switch s, _ := p.segmentOf(mem); {
@@ -37,31 +38,42 @@ func (p *Pool) Register(mem []byte) (core.Buffer, error) {
 		return core.Buffer{}, errClosed
 	case len(mem) == 0 || s != nil:
 		return core.Buffer{}, nil
-	case i < len(own) && memfd.Address(own[i].mem) < memfd.Address(mem)+uintptr(len(mem)):
+	case i < len(own) && own[i].overlaps(mem):
 		return core.Buffer{}, core.Errorf(core.ErrInvalid, "register %s at %#x: it overlaps %s at %#x, which is still registered",
-			size(int64(len(mem))), memfd.Address(mem), size(int64(len(own[i].mem))), memfd.Address(own[i].mem)).
+			size(int64(len(mem))), memfd.Address(mem), size(int64(own[i].size)), own[i].start).
 			Fix("free a registration before its memory is unmapped or registered again")
 	case len(own) == maxRegistered:
 		return core.Buffer{}, core.Errorf(core.ErrLimit, "%d ranges are registered, which is the limit", maxRegistered).
 			Fix("register fewer and longer ones, or allocate from the pool")
 	}
-	r := &region{pool: p, tier: ownTier, mem: mem, blockSize: len(mem), blocks: make([]block, 1)}
-	b := &r.blocks[0]
-	b.region = r
-	generation, _ := b.claim()
+	r := &region{mem: mem}
+	buffer := p.addOwn(r, mem)
+	p.record(&r.blocks[0], 0, len(mem), p.trace())
+	p.pinEverywhere(r)
+	return buffer, nil
+}
+
+// addOwn completes and lists the region for mem, which overlaps no other. The mutex is held.
+func (p *Pool) addOwn(r *region, mem []byte) core.Buffer {
+	r.pool, r.tier, r.start, r.size, r.blockSize = p, ownTier, memfd.Address(mem), len(mem), len(mem)
+	r.blocks = []block{{region: r}}
+	generation, _ := r.blocks[0].claim()
 	p.regions[r] = struct{}{}
 	p.bytes[ownTier] += int64(len(mem))
-	p.own.Store(new(slices.Concat(own[:i], []*region{r}, own[i:])))
-	p.record(b, generation, len(mem), p.trace())
-	p.pinEverywhere(r)
-	return core.NewBuffer(registered{b}, generation, len(mem)), nil
+	own := *p.own.Load()
+	p.own.Store(new(slices.Insert(slices.Clone(own), ownIndex(own, mem), r)))
+	return core.NewBuffer(registered{&r.blocks[0]}, generation, len(mem))
+}
+
+func (r *region) overlaps(mem []byte) bool {
+	return r.start < memfd.Address(mem)+uintptr(len(mem)) && memfd.Address(mem) < r.start+uintptr(r.size)
 }
 
 // pinEverywhere pins all of a new region on all devices, or none of it on any.
 func (p *Pool) pinEverywhere(r *region) {
-	for _, registrar := range p.devices {
-		for s := (span{}); s.end < len(r.mem) && r.reachedBy(registrar.Device()); {
-			s = spanAt(len(r.mem), s.end, registrar.Device())
+	for _, registrar := range slices.Collect(maps.Keys(p.devices)) {
+		for s := (span{}); s.end < r.size && r.reachedBy(registrar) && p.devices[registrar] > 0; {
+			s = r.spanFor(s.end, registrar.Device())
 			if p.account.draining.Load() || p.pinData(r, registrar, s) == nil {
 				for _, pin := range slices.Clone(r.pins) {
 					p.unpin(pin)
@@ -92,20 +104,31 @@ func (b registered) Free(generation uint32) error {
 // ownIndex finds the first region that ends after mem starts.
 func ownIndex(own []*region, mem []byte) int {
 	i, _ := slices.BinarySearchFunc(own, memfd.Address(mem), func(r *region, at uintptr) int {
-		return cmp.Compare(memfd.Address(r.mem)+uintptr(len(r.mem)-1), at)
+		return cmp.Compare(r.start+uintptr(r.size-1), at)
 	})
 	return i
 }
 
-// holdOwn returns nil unless all of mem lies in one registered range.
-func (p *Pool) holdOwn(mem []byte) core.Hold {
+// ownAround returns the region in which all of mem lies, or nil.
+func (p *Pool) ownAround(mem []byte) *region {
 	own := *p.own.Load()
 	if i := ownIndex(own, mem); i < len(own) {
-		r := own[i]
-		offset := memfd.Address(mem) - memfd.Address(r.mem)
-		if offset < uintptr(len(r.mem)) && len(mem) <= len(r.mem)-int(offset) && r.blocks[0].hold() {
-			return &r.blocks[0]
+		if offset := memfd.Address(mem) - own[i].start; offset < uintptr(own[i].size) && len(mem) <= own[i].size-int(offset) {
+			return own[i]
 		}
 	}
 	return nil
+}
+
+// holdOwn returns nil unless mem is registered, or has kept its pages since an earlier call.
+func (p *Pool) holdOwn(mem []byte) core.Hold {
+	r := p.ownAround(mem)
+	if r == nil || r.watch != nil && !r.reused.Load() || !r.blocks[0].hold() {
+		return nil
+	}
+	if r.watch != nil && !r.watch.Intact() {
+		r.blocks[0].Release()
+		return nil
+	}
+	return &r.blocks[0]
 }

@@ -10,9 +10,11 @@ import (
 )
 
 const (
-	// spanSize is how much of a long region one registration covers, which bounds
-	// the time that it takes.
+	// spanSize is how much of a long region one registration covers when the budget is short.
 	spanSize = 64 << 20
+
+	// wholeSize bounds one registration otherwise, and so the time that a first transfer waits for it.
+	wholeSize = 1 << 30
 
 	// coldTicks is how long a pin must be idle before data may evict it. A working
 	// set above the budget is then partly copied through the reserve, where plain
@@ -24,10 +26,13 @@ const (
 type span struct{ start, end int }
 
 // spanAt returns the span of a region of the given size for a piece that starts at offset.
-// Spans overlap by
+// That is all of it if so many bytes are to spare, and any grant on it can then carry one key. Otherwise spans overlap by
 // core.MaxPin if the device allows, so that no piece of a transfer straddles two.
-func spanAt(size, offset int, device core.Device) span {
+func spanAt(size, offset int, device core.Device, spare int64) span {
 	length := spanSize + core.MaxPin
+	if int64(size) <= min(spare, wholeSize) && (device.MaxRegion == 0 || int64(size) <= device.MaxRegion) {
+		return span{0, size}
+	}
 	if device.MaxRegion > 0 {
 		length = int(min(device.MaxRegion, int64(length)))
 	}
@@ -38,15 +43,42 @@ func spanAt(size, offset int, device core.Device) span {
 	return span{start, min(start+length, size)}
 }
 
+func (r *region) spanFor(offset int, device core.Device) span {
+	b := &r.pool.budget
+	return spanAt(r.size, offset, device, b.current()/2-b.pinned)
+}
+
+// A rhythm is how often some memory is wanted pinned.
+type rhythm struct {
+	asked   bool
+	askedAt int64 // the last tick at which it was
+	pause   int64 // the ticks between its last two spells of use
+}
+
+func (r *rhythm) ask(now int64) {
+	if r.asked && now-r.askedAt >= coldTicks {
+		r.pause = min(now-r.askedAt, pinnedTicks)
+	}
+	r.asked, r.askedAt = true, now
+}
+
+// coldAfter is how long a pin must be idle before this memory may evict it. One that was
+// used during the last pause belongs to the same training step, however long that is.
+func (r *rhythm) coldAfter() int64 { return max(coldTicks, 2*r.pause) }
+
 func (r *region) cost(s span, device core.Device) int64 {
 	if device.Free {
 		return 0
 	}
-	return r.pool.account.cost(memfd.Address(r.mem[s.start:]), s.end-s.start)
+	return r.pool.account.cost(r.start+uintptr(s.start), s.end-s.start)
 }
 
-// reachedBy is false for a caller's own memory and a device in another process.
-func (r *region) reachedBy(device core.Device) bool { return r.tier != ownTier || device.Process == 0 }
+// reachedBy is false for a caller's own memory and a device that cannot take it.
+func (r *region) reachedBy(registrar core.Registrar) bool {
+	_, watches := registrar.(core.Watcher)
+	device := registrar.Device()
+	return !r.faulty && (r.tier != ownTier || device.Process == 0 && !device.PoolOnly && (watches || r.watch == nil))
+}
 
 // A pin is one registration. It implements [core.Lease].
 type pin struct {
@@ -73,46 +105,64 @@ func (p *pin) Release() {
 	p.release()
 }
 
-func (b *block) Pin(r core.Registrar, mem []byte) core.Lease { return b.region.lease(r, mem, true) }
-
-func (b *block) Pinned(r core.Registrar, mem []byte) core.Lease { return b.region.lease(r, mem, false) }
-
-func (r *region) lease(registrar core.Registrar, mem []byte, register bool) core.Lease {
-	p, b := r.pool, &r.pool.budget
-	offset := int(memfd.Address(mem) - memfd.Address(r.mem))
-	if offset < 0 || offset+len(mem) > len(r.mem) || p.account.draining.Load() {
-		return nil
+func (b *block) Pin(registrar core.Registrar, mem []byte) core.Lease {
+	r, p := b.region, b.region.pool
+	defer p.lockToPin()()
+	found, s, pinnable := r.find(registrar, mem)
+	if found != nil {
+		return found.lease()
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, pin := range r.pins {
-		if pin.registrar != registrar || offset < pin.span.start || offset+len(mem) > pin.span.end {
-			continue
-		}
-		if !register && b.pinned-b.idle.bytes+pin.size > b.current()/2 {
-			return nil
-		}
-		if pin.leases++; pin.leases == 1 {
-			b.idle.remove(pin)
-		}
-		return pin
-	}
-	if !register {
-		return nil
-	}
-	if s := spanAt(len(r.mem), offset, registrar.Device()); offset+len(mem) <= s.end {
-		if pin := p.pinData(r, registrar, s); pin != nil {
-			return pin
+	if pinnable {
+		if added := p.pinData(r, registrar, s); added != nil {
+			return added
 		}
 	}
 	return nil
 }
 
+func (b *block) Lease(registrar core.Registrar, mem []byte) (core.Lease, bool) {
+	r, p := b.region, b.region.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	found, _, pinnable := r.find(registrar, mem)
+	if found == nil {
+		return nil, pinnable
+	}
+	return found.lease(), true
+}
+
+func (b *block) Pinned(registrar core.Registrar, mem []byte) core.Lease {
+	r, budget := b.region, &b.region.pool.budget
+	r.pool.mu.Lock()
+	defer r.pool.mu.Unlock()
+	found, _, _ := r.find(registrar, mem)
+	if found == nil {
+		return nil
+	}
+	leased := budget.pinned - budget.idle.bytes
+	if !found.leased() {
+		leased += found.size
+	}
+	if leased > budget.current()/2 {
+		return nil
+	}
+	return found.lease()
+}
+
+// lockToPin takes the locks that pin needs.
+func (p *Pool) lockToPin() (unlock func()) {
+	p.account.kernel.Lock()
+	p.mu.Lock()
+	return func() {
+		p.mu.Unlock()
+		p.account.kernel.Unlock()
+	}
+}
+
 // Unpin implements [core.Allocator].
 func (p *Pool) Unpin(registrar core.Registrar) {
 	p.gpus.unpinAll(registrar)
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	defer p.lockToPin()()
 	for r := range p.regions {
 		for _, pin := range slices.Clone(r.pins) {
 			if pin.registrar == registrar && r.tier != reserveTier {
@@ -127,6 +177,32 @@ func (p *Pool) Unpin(registrar core.Registrar) {
 
 // Everything below is called with the pool's mutex held.
 
+// find returns the pin that covers mem. If there is none, it gives the span to pin, and whether there is room for that.
+func (r *region) find(registrar core.Registrar, mem []byte) (_ *pin, s span, pinnable bool) {
+	p, offset := r.pool, int(memfd.Address(mem)-r.start)
+	if offset < 0 || offset+len(mem) > r.size || p.account.draining.Load() {
+		return nil, s, false
+	}
+	r.ask(p.budget.ticks)
+	for _, pin := range r.pins {
+		if pin.registrar == registrar && offset >= pin.span.start && offset+len(mem) <= pin.span.end {
+			return pin, s, true
+		}
+	}
+	device := registrar.Device()
+	if s = r.spanFor(offset, device); offset+len(mem) <= s.end && r.reachedBy(registrar) {
+		_, pinnable = p.victims(r, r.cost(s, device))
+	}
+	return nil, s, pinnable
+}
+
+func (p *pin) lease() *pin {
+	if p.leases++; p.leases == 1 {
+		p.region.pool.budget.idle.remove(p)
+	}
+	return p
+}
+
 func (p *pin) release() {
 	r, pool := p.region, p.region.pool
 	if p.registrar == nil {
@@ -138,8 +214,7 @@ func (p *pin) release() {
 	p.idleSince = pool.budget.ticks
 	pool.budget.idle.push(p)
 	if r.tier == reserveTier {
-		i := slices.Index(pool.devices, p.registrar)
-		pool.devices = slices.Delete(pool.devices, i, i+1)
+		pool.countReserve(p.registrar, -1)
 	}
 	pool.retireIfDue(r)
 	pool.serveWaiters()
@@ -157,13 +232,10 @@ func (p *Pool) retireIfDue(r *region) {
 // pinData returns a new pin with one lease, or nil.
 func (p *Pool) pinData(r *region, registrar core.Registrar, s span) *pin {
 	device := registrar.Device()
-	if !r.reachedBy(device) {
-		return nil
-	}
 	cost := r.cost(s, device)
 	// After a refusal the budget is lower, so the second try evicts first.
 	for range 2 {
-		if r.faulty || !p.makeRoom(cost) {
+		if !r.reachedBy(registrar) || !p.makeRoom(r, cost) {
 			break
 		}
 		switch pin, err := p.pin(r, registrar, s); {
@@ -172,7 +244,7 @@ func (p *Pool) pinData(r *region, registrar core.Registrar, s span) *pin {
 		case errors.Is(err, errNoRoom):
 		case r.tier == ownTier && errors.Is(err, syscall.EFAULT):
 			r.faulty = true
-			p.logger.Info("registered memory cannot be pinned, so it is copied: it may be read-only, or a file's", "cause", err)
+			p.logger.Info("a caller's memory cannot be pinned, so it is copied: it may be read-only, or a file's", "cause", err)
 		default:
 			if p.budget.refused(cost); p.budget.refusals == 1 {
 				p.logger.Info("a registration was refused, so the pin budget is lower for a while",
@@ -183,23 +255,27 @@ func (p *Pool) pinData(r *region, registrar core.Registrar, s span) *pin {
 	return nil
 }
 
-// makeRoom evicts cold pins, if that makes n bytes fit, and reports whether they do.
-func (p *Pool) makeRoom(n int64) bool {
+// victims counts the cold pins that must go for n bytes of a region to fit, and reports whether that is enough.
+func (p *Pool) victims(r *region, n int64) (count int, enough bool) {
 	b := &p.budget
-	over, victims := b.pinned+n-b.current(), 0
-	for pin := b.idle.first; over > 0 || b.pins-victims >= maxPins; pin = pin.next {
-		if pin == nil || b.ticks-pin.idleSince < coldTicks || over > b.idle.bytes {
-			return false
+	over := b.pinned + n - b.current()
+	for pin := b.idle.first; over > 0 || b.pins-count >= maxPins; pin = pin.next {
+		if pin == nil || b.ticks-pin.idleSince < r.coldAfter() || over > b.idle.bytes {
+			return 0, false
 		}
-		over, victims = over-pin.size, victims+1
+		over, count = over-pin.size, count+1
 	}
-	for range victims {
-		b.evictions++
-		if !p.unpin(b.idle.first) {
-			return false
-		}
+	return count, true
+}
+
+// makeRoom evicts those, and reports whether the bytes then fit.
+func (p *Pool) makeRoom(r *region, n int64) bool {
+	count, enough := p.victims(r, n)
+	for ; count > 0 && enough; count-- {
+		p.budget.evictions++
+		enough = p.unpin(p.budget.idle.first)
 	}
-	return true
+	return enough
 }
 
 // evict frees up to n bytes, however warm their pins are.
@@ -210,27 +286,48 @@ func (p *Pool) evict(n int64) {
 	}
 }
 
-// pin registers a span, and returns it with one lease.
+// pin registers a span, and returns it with one lease. The caller has used lockToPin, and the pool's mutex is dropped meanwhile.
 func (p *Pool) pin(r *region, registrar core.Registrar, s span) (*pin, error) {
-	b, fixed, cost := &p.budget, r.tier == reserveTier, r.cost(s, registrar.Device())
-	p.account.mu.Lock()
-	defer p.account.mu.Unlock()
-	if b.pinned+cost > b.allowed(!fixed) {
+	a, b, fixed, device := p.account, &p.budget, r.tier == reserveTier, registrar.Device()
+	added := &pin{region: r, span: s, size: r.cost(s, device), leases: 1}
+	a.mu.Lock()
+	if a.registering = b.pinned+added.size <= b.allowed(!fixed); !a.registering {
+		a.mu.Unlock()
 		return nil, errNoRoom
 	}
-	registration, err := registrar.Register(r.mem[s.start:s.end])
-	if err != nil {
+	peak := b.peak
+	b.count(added.size, fixed)
+	b.peak = peak
+	a.mu.Unlock()
+
+	// With no registrar it serves nobody, and with its lease it keeps the region.
+	r.pins = append(r.pins, added)
+	p.mu.Unlock()
+	var refusal error
+	if device.HugePages && r.tier != ownTier {
+		refusal = memfd.Collapse(r.mem[s.start:s.end])
+	}
+	registration, err := r.register(registrar, s)
+	p.mu.Lock()
+	p.hint("huge pages", refusal)
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.registering = false; err != nil {
+		r.pins = slices.DeleteFunc(r.pins, func(q *pin) bool { return q == added })
+		b.count(-added.size, fixed)
 		return nil, err
 	}
-	added := &pin{
-		region: r, registrar: registrar, span: s, size: cost,
-		keys: registration.Keys(), registration: registration, leases: 1,
-	}
-	r.pins = append(r.pins, added)
-	b.pins++
-	b.registrations++
-	b.count(added.size, fixed)
+	added.registrar, added.registration, added.keys = registrar, registration, registration.Keys()
+	b.pins, b.registrations, b.peak = b.pins+1, b.registrations+1, max(b.peak, b.pinned)
 	return added, nil
+}
+
+func (r *region) register(registrar core.Registrar, s span) (core.Registration, error) {
+	if r.watch != nil {
+		return registrar.(core.Watcher).RegisterWatched(r.start+uintptr(s.start), s.end-s.start)
+	}
+	return registrar.Register(r.mem[s.start:s.end])
 }
 
 // unpin deregisters a pin. If the device refuses, the pin and its region are kept for good.

@@ -34,13 +34,79 @@ func TestPinsAreKeptAcrossUsesAndFrees(t *testing.T) {
 	}
 	assert.Equal(t, int64(2), p.Stats().Registrations)
 	assert.Equal(t, d.charged, p.Stats().Pinned)
-	ticks(p, idleTicks+1)
+	ticks(p, pinnedTicks+1)
 	assert.Zero(t, d.charged)
+}
+
+func TestAStepOfOneMinuteRegistersNothingAfterTheFirst(t *testing.T) {
+	// Under the lower budget a step has more tensors than fit, and it takes a second one to learn how long they pause.
+	for last, budget := range []int64{64 << 20, 5 << 20} {
+		p, d := newPool(t, Config{PinBudget: budget}), newDevice(1<<40)
+		kept, first := [][]byte{alloc(t, p, 2<<20).Bytes(), alloc(t, p, 2<<20).Bytes(), alloc(t, p, 2<<20).Bytes()}, int64(0)
+		for step := range 5 {
+			scratch := alloc(t, p, 2<<20+4096)
+			for _, mem := range append([][]byte{scratch.Bytes()}, kept...) {
+				use(t, p, d, mem[:10])
+				ticks(p, 15)
+			}
+			require.NoError(t, scratch.Free())
+			ticks(p, 15)
+			if step == last {
+				first = p.Stats().Registrations
+			}
+		}
+		assert.Equal(t, first, p.Stats().Registrations, "under a budget of %d", budget)
+		assert.Positive(t, d.charged)
+	}
+}
+
+// A slowDevice calls a function in the middle of each registration.
+type slowDevice struct {
+	*device
+	meanwhile func()
+}
+
+func (d *slowDevice) Register(mem []byte) (core.Registration, error) {
+	d.meanwhile()
+	return d.device.Register(mem)
+}
+
+func TestARegistrationHoldsNoOtherTransferUp(t *testing.T) {
+	p, d := newPool(t, Config{}), &slowDevice{newDevice(1 << 40), func() {}}
+	var holds [2]core.Hold
+	var mems [2][]byte
+	for i := range holds {
+		mems[i] = alloc(t, p, 2<<20).Bytes()
+		holds[i], _ = p.Hold(mems[i])
+		lease, pinnable := holds[i].Lease(d, mems[i])
+		require.True(t, lease == nil && pinnable)
+	}
+	require.Zero(t, p.Stats().Registrations)
+	holds[0].Pin(d, mems[0]).Release()
+	d.meanwhile = func() {
+		p.tick()
+		require.NoError(t, alloc(t, p, 3<<20).Free())
+		lease, _ := holds[0].Lease(d, mems[0])
+		lease.Release()
+		lease, _ = holds[1].Lease(d, mems[1])
+		assert.Nil(t, lease, "it is not registered yet")
+	}
+	require.NotNil(t, holds[1].Pin(d, mems[1]))
+	assert.Equal(t, d.charged, p.Stats().Pinned)
+}
+
+func TestARegionIsPinnedWholeIfThereIsPlenty(t *testing.T) {
+	for budget, whole := range map[int64]bool{8 * spanSize: true, 4 * spanSize: false} {
+		p, d := newPool(t, Config{PinBudget: budget}), newDevice(1<<40)
+		mem := alloc(t, p, 3*spanSize).Bytes()
+		require.True(t, use(t, p, d, mem[:10]))
+		assert.Equal(t, whole, d.charged == int64(len(mem)))
+	}
 }
 
 func TestEveryPieceOfALongExtentFitsOneSpan(t *testing.T) {
 	for _, n := range []int{spanSize + 1, spanSize + core.MaxPin, spanSize + core.MaxPin + 1, 3 * spanSize} {
-		p, d := newPool(t, Config{PinBudget: 1 << 30}), newDevice(1<<40)
+		p, d := newPool(t, Config{PinBudget: int64(n + n/2)}), newDevice(1<<40)
 		mem := alloc(t, p, n).Bytes()
 		for offset := 0; offset < n; offset += core.MaxPin - 4097 {
 			require.True(t, use(t, p, d, mem[offset:min(offset+core.MaxPin, n)]), "at %d of %d", offset, n)
@@ -66,7 +132,8 @@ func TestAWorkingSetAboveTheBudgetDoesNotThrash(t *testing.T) {
 
 	// Once the pins have gone cold, the least recently used makes way.
 	use(t, p, d, tensors[0])
-	ticks(p, coldTicks)
+	assert.False(t, use(t, p, d, tensors[2]))
+	p.tick()
 	assert.True(t, use(t, p, d, tensors[2]))
 	assert.True(t, use(t, p, d, tensors[0]))
 	assert.Equal(t, int64(3), p.Stats().Registrations)

@@ -8,7 +8,7 @@
 //	           reserve  a provider's slots, pinned for as long as it is open
 //	           slab     many blocks of one size class, up to 1 MiB each
 //	           extent   one larger block
-//	         or memory of the caller's own, from [Pool.Register]
+//	         or memory of the caller's own, from [Pool.Register] or [Pool.Notice]
 //	block    what a buffer refers to
 //	pin      a registration of a region, or of a span of a long one, on one device
 //	account  the memlock limit, on which all pools of the process draw
@@ -23,14 +23,14 @@
 //
 // A transfer takes a hold on the block, which keeps it from being reused even if
 // it is freed, and asks for a lease. If the region has a pin, that is all. If not,
-// it is registered, after evicting pins that have been idle, least recently used
+// it is registered, without the pool's mutex, after evicting pins that have been idle, least recently used
 // first. If there is still no room the transfer gets no lease, and is copied
 // through the reserve. When the kernel refuses what the budget allowed, the budget
 // drops to what is pinned, and is tried again later. Reserves and a card's queues
 // come before data: they evict any pin of the process, and wait for leases to end.
 //
-// A region that has been unused for a few seconds is deregistered, and its pages
-// go back to the kernel.
+// A region that has been unused for a few seconds, or a few minutes if it is pinned, gives its pages
+// back to the kernel.
 //
 // GPU memory is a tier apart, whose pins count against each GPU's BAR1 space. A block
 // there is one allocation of the GPU's driver, the pool's or a caller's, and is known
@@ -88,11 +88,12 @@ const (
 
 // A Pool implements [core.Allocator]. Its methods are safe for concurrent use.
 type Pool struct {
-	caches     []cache                    // one for each processor
-	lastExtent atomic.Pointer[block]      // the one listed last
-	detour     atomic.Uint32              // why allocating and freeing must take the mutex
-	segments   atomic.Pointer[[]*segment] // replaced, never changed, so that Hold takes no lock
-	own        atomic.Pointer[[]*region]  // likewise; in order of address
+	caches     []cache                      // one for each processor
+	lastExtent atomic.Pointer[block]        // the one listed last
+	detour     atomic.Uint32                // why allocating and freeing must take the mutex
+	segments   atomic.Pointer[[]*segment]   // replaced, never changed, so that Hold takes no lock
+	own        atomic.Pointer[[]*region]    // likewise; in order of address
+	watcher    atomic.Pointer[core.Watcher] // an open device that is one
 	account    *account
 	gpus       *deviceTier
 	limit      int64
@@ -110,7 +111,7 @@ type Pool struct {
 	idle    []*region // extents that were freed, smallest first; hints
 	bytes   [tierCount]int64
 	budget  budget
-	devices []core.Registrar // one for each reserve
+	devices map[core.Registrar]int // the count of each one's reserves
 	waiters []*waiter
 	traces  map[*block]trace // nil unless debugging
 
@@ -154,6 +155,7 @@ func newOn(a *account, cfg Config) (*Pool, error) {
 		logger:  cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
 		file:    file,
 		regions: map[*region]struct{}{},
+		devices: map[core.Registrar]int{},
 		// Pinned memory cannot be reclaimed, so even with no limit half is left alone.
 		budget: budget{account: a, asked: cfg.PinBudget > 0, most: cmp.Or(cfg.PinBudget, memory/2)},
 	}
@@ -291,6 +293,7 @@ func (p *Pool) Close() error {
 	}
 	p.account.leave(p)
 	p.gpus.close()
+	p.dropWatched(func(*region) bool { return true })
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.serveWaiters()
@@ -300,10 +303,12 @@ func (p *Pool) Close() error {
 }
 
 // tendEvery is how often unused regions are looked for. One is given up after
-// idleTicks looks: soon enough to shrink, and late enough to outlast a training step.
+// idleTicks looks, which is soon enough to shrink. Pinning it again would cost
+// more than its pages do, so a pinned one stays for pinnedTicks, which outlast a long training step.
 const (
-	tendEvery = time.Second
-	idleTicks = 5
+	tendEvery   = time.Second
+	idleTicks   = 5
+	pinnedTicks = 180
 
 	spareTicks = 600
 )
@@ -332,6 +337,7 @@ func (p *Pool) tend() {
 
 func (p *Pool) tick() {
 	defer p.gpus.tick()
+	p.dropWatched(p.outlived)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.budget.tick()

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/mempool/internal/memfd"
 )
 
@@ -24,17 +25,22 @@ type region struct {
 	class     int
 	segment   *segment
 	offset    int    // in the segment
-	mem       []byte // whole pages
+	mem       []byte // whole pages, unless it is a caller's; nil if it is watched
+	start     uintptr
+	size      int
+	watch     core.Watch  // or nil
+	reused    atomic.Bool // it is watched, and a second call has used it
 	blockSize int
 	blocks    []block
 	listed    atomic.Bool // it is among the pool's idle extents
 
 	// These are guarded by the pool's mutex.
-	pins      []*pin
-	free      []uint16      // hints: the indexes of a slab's blocks that were freed
-	entry     *list.Element // a slab's place in its class
-	faulty    bool          // a device cannot pin such memory
-	placed    bool          // it has a NUMA node of its own
+	pins   []*pin
+	free   []uint16      // hints: the indexes of a slab's blocks that were freed
+	entry  *list.Element // a slab's place in its class
+	faulty bool          // a device cannot pin such memory
+	placed bool          // it has a NUMA node of its own
+	rhythm
 	idleTicks int
 	uses      uint64 // the sum of the blocks' generations at the last tick
 }
@@ -57,6 +63,7 @@ func (p *Pool) addRegion(t tier, blockSize, count int) (*region, error) {
 			r.blocks[i].region, r.blocks[i].index = r, uint16(i)
 		}
 	}
+	r.start, r.size = memfd.Address(r.mem), n
 	s.mark(r, r)
 	p.regions[r] = struct{}{}
 	p.bytes[t] += int64(n)
@@ -76,6 +83,7 @@ func (p *Pool) trim(ticks int) {
 		r.idleTicks++
 		switch size := int64(len(r.mem)); {
 		case r.idleTicks <= ticks:
+		case r.idleTicks <= pinnedTicks && ticks > 0 && len(r.pins) > 0 && r.pins[0].size > 0:
 		case r.idleTicks <= spareTicks && size <= spare:
 			spare -= size
 		default:
@@ -117,7 +125,10 @@ func (p *Pool) retire(r *region) {
 	if r.segment != nil {
 		p.vacate(r)
 	}
-	p.bytes[r.tier] -= int64(len(r.mem))
+	if r.watch != nil {
+		r.watch.Release()
+	}
+	p.bytes[r.tier] -= int64(r.size)
 	delete(p.regions, r)
 	delete(p.freed, r)
 	p.unmapIfDone()

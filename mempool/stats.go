@@ -54,8 +54,11 @@ func (p *Pool) Stats() Stats {
 }
 
 func (r *region) addTo(t *TierStats) {
+	if r.watch != nil && len(r.pins) == 0 {
+		return
+	}
 	t.Regions++
-	t.Held += int64(len(r.mem))
+	t.Held += int64(r.size)
 	if r.tier == reserveTier {
 		t.InUse += int64(len(r.mem))
 	}

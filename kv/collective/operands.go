@@ -79,6 +79,7 @@ func (c *call) prepare(given *Call) error {
 	if err := c.measure(); err != nil {
 		return err
 	}
+	tensor.Notice(c.node.mesh.Pool, given.In, given.Out)
 	switch inGroup := c.peer >= 0 && c.peer < g.Size(); {
 	case kind.rooted() && !inGroup:
 		return invalid("a group of %d has no rank %d to be the root", g.Size(), c.peer)

@@ -266,6 +266,8 @@ func (b *block) Pin(r core.Registrar, _ []byte) core.Lease {
 	return nil
 }
 
+func (b *block) Lease(r core.Registrar, mem []byte) (core.Lease, bool) { return b.Pinned(r, mem), true }
+
 func (b *block) Pinned(r core.Registrar, _ []byte) core.Lease {
 	b.a.mu.Lock()
 	defer b.a.mu.Unlock()

@@ -72,6 +72,7 @@ func (c *Client) check(ctx context.Context, w *work) error {
 			w.onGPU, w.exposed = w.onGPU || gpu != nil, w.exposed || gpu != nil || pooled
 		}
 	}
+	tensor.Notice(c.Pool, w.in, w.out)
 	return context.Cause(ctx)
 }
 

@@ -30,6 +30,10 @@ const (
 	// MinStep is the least that a round takes from each worker in one step.
 	MinStep = 16 << 10
 
+	// fullStep is what it takes from each of up to fullWorkers, where memory allows. A 400 Gb/s link
+	// moves that in 2.6 µs, which is several times the work that a piece costs the server.
+	fullStep, fullWorkers = 128 << 10, 256
+
 	// stepsInLane is how many steps fit in scratch memory however many workers there are, down to steps of MinStep.
 	stepsInLane = 4
 
@@ -47,10 +51,10 @@ func (p Pace) part() int64    { return cmp.Or(p.Part, wire.MaxPart) }
 func (p Pace) laneBytes() int { return cmp.Or(p.Depth, DefaultDepth) * int(p.part()) }
 
 // ScratchSize is the size of the scratch memory, given the pool's limit and how much of it can be pinned.
-// It is one lane's worth, or less if only that can be pinned, but holds a step of every worker.
-// It never takes more than half the pool.
+// It is one lane's worth, or more for full steps of many workers, up to the sixteenth of the pool that is left for rounds.
+// It is less if only that can be pinned, but holds a step of every worker. It never takes more than half the pool.
 func (p Pace) ScratchSize(poolLimit, pinnable int64, workers int) int64 {
-	size := max(p.laneBytes(), wire.MaxPart)
+	size := max(p.laneBytes(), wire.MaxPart, min(min(workers, fullWorkers)*fullStep*stepsInLane, int(poolLimit/16)))
 	if pinnable >= wire.MaxPart && pinnable < int64(size) {
 		size = 1 << (bits.Len64(uint64(pinnable)) - 1)
 	}
@@ -134,7 +138,7 @@ func (p *Pipeline) runLanes() {
 
 // advance starts steps until the lane is full, or has had its turn.
 func (p *Pipeline) advance(l *Lane) {
-	for used := 0; l.tasks.First() != nil && l.bytes < p.pace.laneBytes(); {
+	for used := 0; l.tasks.First() != nil && l.bytes < p.allowance(l.tasks.First()); {
 		if used >= turnBytes {
 			p.schedule(l)
 			return
@@ -156,6 +160,14 @@ func (p *Pipeline) advance(l *Lane) {
 			p.settle(t, err)
 		}
 	}
+}
+
+// allowance is how many bytes a lane may have under way when it starts a step of this task.
+func (p *Pipeline) allowance(t *Task) int {
+	if t.Op == wire.Round {
+		return max(p.pace.laneBytes(), p.scratch.arena.buffer.Len())
+	}
+	return p.pace.laneBytes()
 }
 
 // stepSize is a whole part, so that a push is staged a part at a time. A round of

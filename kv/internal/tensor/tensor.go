@@ -165,6 +165,18 @@ func Find(pool *mempool.Pool, key string, mem []byte) (gpu core.GPU, pooled bool
 	return core.GPUOf(hold), hold.Pooled(), nil
 }
 
+// Notice tells the pool of the memory that one call will move. A tensor that is summed in place counts once.
+func Notice(pool *mempool.Pool, in, out []Tensor) {
+	for i := range in {
+		pool.Notice(in[i].Data)
+	}
+	for i := range out {
+		if i >= len(in) || !Same(in[i].Data, out[i].Data) {
+			pool.Notice(out[i].Data)
+		}
+	}
+}
+
 // Alloc takes pool memory on a GPU, or on the host if that is nil.
 func Alloc(pool *mempool.Pool, gpu core.GPU, size int) (core.Buffer, error) {
 	if gpu == nil {

@@ -4,6 +4,7 @@ package memfd
 import (
 	"errors"
 	"os"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -63,10 +64,14 @@ func (f *File) mapAligned(start int64, size int) ([]byte, error) {
 	return room[lead:][:size:size], nil
 }
 
-// Collapse puts mem, whose contents are undefined, on huge pages now. Linux does so from 6.1 on, unless its policy is "deny".
+// Collapse puts mem on huge pages now, as far as whole ones lie in it. Linux does so from 6.1 on, unless its policy is "deny".
 func Collapse(mem []byte) error {
+	mem = mem[min(int(-Address(mem)%HugePage), len(mem)):]
+	if mem = mem[:len(mem)/HugePage*HugePage]; len(mem) == 0 {
+		return nil
+	}
 	for at := 0; at < len(mem); at += HugePage {
-		mem[at] = 0 // The kernel passes over a range that has no page.
+		atomic.LoadUint32((*uint32)(unsafe.Pointer(&mem[at]))) // The kernel passes over a range that has no page.
 	}
 	return os.NewSyscallError("madvise", unix.Madvise(mem, unix.MADV_COLLAPSE))
 }

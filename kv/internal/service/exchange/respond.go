@@ -107,6 +107,7 @@ func (r Request) StartRespond(replies ...tensor.Tensor) (async.Handle, error) {
 	if err != nil {
 		return async.Handle{}, err
 	}
+	tensor.Notice(q.service.process.Pool, replies, nil)
 	q.mark(responded)
 	q.state = responding
 	if len(fences) == 0 {

@@ -30,8 +30,11 @@ type Planner interface {
 // Cards describes the devices that are nearest to a process.
 type Cards struct {
 	Count   int
-	Members int  // how many ports each bonds; 0 or 1 if none
+	Members int  // how many queue pairs keep each busy, as the ports of a bond do; 0 or 1 if one does
 	Charged bool // their queues count against the memlock limit
+
+	// QueuePairs is what one has been seen to pin at each depth that the provider uses, or 0 if it has not been.
+	QueuePairs [3]int64
 }
 
 // A Footprint is what a provider pins for itself.

@@ -32,12 +32,11 @@ type GPUAllocation struct {
 }
 
 // A GPU is one device. Values are comparable, and all methods are safe for concurrent
-// use. Errors that say nothing else match [ErrGPU].
+// use. None waits for a kernel that is running, which may itself be waiting for the transfer. Errors that say nothing else match [ErrGPU].
 type GPU interface {
 	Info() GPUInfo
 
 	// Alloc's error matches [ErrPoolLimit] when the GPU is full.
-	// Free may wait for the kernels that are running.
 	Alloc(n int) (GPUAllocation, error)
 	Free(a GPUAllocation) error
 
@@ -54,16 +53,25 @@ type GPU interface {
 	// Flush makes what a device has written visible to the kernels that start from now on.
 	Flush() error
 
-	// Share appends up to [MaxShare] bytes by which another process of this host can
-	// read mem, and CopyShared does so. If they cannot, the error matches [ErrUnavailable].
-	Share(b, mem []byte) ([]byte, error)
-	CopyShared(dst, share []byte) error
+	// Share copies up to [MaxPin] bytes to where another process of this host can read them, and CopyShared does
+	// that. If they never can, the error matches [ErrUnavailable]. Share returns nil and no error if it has no room now.
+	Share(mem []byte) (Shared, error)
+	CopyShared(dst, handle []byte) error
 
 	// Fence marks the work that r stands for. It returns nil if none is left.
 	Fence(r Ready) (Fence, error)
 }
 
-// MaxShare limits the result of [GPU.Share].
+// A Shared is the result of [GPU.Share].
+type Shared interface {
+	// Handle has up to [MaxShare] bytes.
+	Handle() []byte
+
+	// Release lets its memory be used again. Call it once, when the other process has copied it or is gone.
+	Release()
+}
+
+// MaxShare limits a [Shared.Handle].
 const MaxShare = 256
 
 // GPUInfo describes a GPU.

@@ -7,7 +7,7 @@
 // Framing, authentication, flow control, bounce buffers and liveness are done once, in
 // package fabric.
 //
-// A link may also implement [Polled], [Mapper], [RemoteWriter] or [Striped], an endpoint [Checker], and a
+// A link may also implement [Polled], [Mapper], [RemoteWriter], [RemoteQueue] or [Striped], an endpoint [Checker], and a
 // provider [Inspector], [Planner] or [GPUProvider]. Each says what happens without it.
 package core
 
@@ -222,6 +222,31 @@ type RemoteWriter interface {
 	// Halt ends all access in both directions before it returns, and makes the link
 	// fail. It may be called at the same time as Read, but not as Write.
 	Halt()
+}
+
+// A RemoteQueue is a [RemoteWriter] that also reads, and that starts many operations at once. Without it, a
+// fetch asks the peer to write, and a write that the peer must hear of is followed by bytes of the stream.
+// Its device has [Device.Acks].
+type RemoteQueue interface {
+	RemoteWriter
+
+	// Queue is WriteRemote for an operation that need not start before the next call of Write or Post. It is
+	// counted by Written, in order with the others. A read has finished when its bytes are here.
+	Queue(op Remote) (queued bool, err error)
+
+	// Post starts what was queued on all links with this Fd. A failure is returned by the next Read of the link that it concerns.
+	Post()
+}
+
+// A Remote is an operation on a peer's pinned memory.
+type Remote struct {
+	Mem          []byte // here, and not empty
+	Local        uint64 // its key
+	Addr, Remote uint64 // there
+	Read         bool   // it fills Mem
+
+	// Notice, unless it is 0, follows a write in the peer's stream, as a little-endian number of 8 bytes.
+	Notice uint8
 }
 
 // A Striped link was set up together with others to the same peer, and large

@@ -5,7 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
+	"net"
+	"os"
 	"sync"
 	"testing"
 	"time"
@@ -175,6 +178,93 @@ func TestAFailoverFallsToTheNextProvider(t *testing.T) {
 	c.requireWorks()
 	assert.Equal(t, "socket", c.peer.Provider())
 	assert.Regexp(t, `level=WARN msg="a link failed.* provider=socket .*test card \d+ was cut`, c.log.String())
+}
+
+func TestAPairGoesBackToTheFasterProvider(t *testing.T) {
+	t.Parallel()
+	network := &testnet.Network{Rails: 2}
+	c := newCustomer(t, Config{Providers: []core.Provider{network, fake{name: "socket"}}, PeerTimeout: 4 * time.Second})
+	for range 2 {
+		network.SetDown(true)
+		network.Cut(0, false)
+		c.requireWorks()
+		require.Equal(t, "socket", c.peer.Provider())
+		network.SetDown(false)
+		for random := rand.New(rand.NewPCG(1, 1)); c.peer.Provider() != "testnet"; {
+			require.NoError(t, c.invert(random))
+		}
+		c.requireWorks()
+	}
+	assert.Contains(t, c.log.String(), "faster links work again")
+}
+
+// A cable carries TCP connections to an address.
+type cable struct {
+	net.Listener
+	mu    sync.Mutex
+	conns []net.Conn
+}
+
+func newCable(t *testing.T, to string) *cable {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	c := &cable{Listener: l}
+	t.Cleanup(func() { _ = l.Close(); c.each(func(conn net.Conn) { _ = conn.Close() }) })
+	go func() {
+		for near, err := l.Accept(); err == nil; near, err = l.Accept() {
+			far, err := net.Dial("tcp", to)
+			if err != nil {
+				_ = near.Close()
+				continue
+			}
+			c.mu.Lock()
+			c.conns = append(c.conns, near, far)
+			c.mu.Unlock()
+			for _, ends := range [][2]net.Conn{{near, far}, {far, near}} {
+				go func() {
+					if _, err := io.Copy(ends[0], ends[1]); !errors.Is(err, os.ErrDeadlineExceeded) {
+						_ = ends[0].Close()
+					}
+				}()
+			}
+		}
+	}()
+	return c
+}
+
+func (c *cable) each(f func(net.Conn)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, conn := range c.conns {
+		f(conn)
+	}
+}
+
+func TestAFailoverWithoutTheFirstConnection(t *testing.T) {
+	t.Parallel()
+	for name, spoil := range map[string]func(net.Conn){
+		"it ends":        func(conn net.Conn) { _ = conn.Close() },
+		"it goes silent": func(conn net.Conn) { _ = conn.SetDeadline(time.Unix(1, 0)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			network := new(testnet.Network)
+			cfg := Config{Providers: []core.Provider{network}, PeerTimeout: 8 * time.Second, TLS: new(TLS)}
+			server, c := startNode(t, cfg), &customer{testNode: startNode(t, cfg)}
+			addr, err := server.Listen(t.Context(), "127.0.0.1:0", func(Caller) (Welcome, error) { return Welcome{Handler: &inverter{node: server}}, nil })
+			require.NoError(t, err)
+			first := newCable(t, addr.String())
+			c.peer, err = c.Dial(t.Context(), first.Addr().String(), DialOptions{Handler: make(headers), Others: []string{addr.String()}})
+			require.NoError(t, err)
+			c.requireWorks()
+
+			require.NoError(t, first.Close())
+			first.each(spoil)
+			network.Cut(0, false)
+			c.requireWorks()
+			assert.Positive(t, c.Stats().Moves)
+		})
+	}
 }
 
 func TestAFailoverWaitsForThePortToComeBack(t *testing.T) {

@@ -65,10 +65,10 @@ func TestDiallingSomethingElse(t *testing.T) {
 		kind error
 		text string
 	}{
-		{says("PINION\x07\x00"), core.ErrVersion, "version 7 of the protocol, and this process speaks version 4\nrun the same release"},
-		{says("PINION\x01\x02"), core.ErrVersion, "version 1 of the protocol, and this process speaks version 4"},
+		{says("PINION\x07\x00"), core.ErrVersion, "version 7 of the protocol, and this process speaks version 5\nrun the same release"},
+		{says("PINION\x01\x02"), core.ErrVersion, "version 1 of the protocol, and this process speaks version 5"},
 		{says("HTTP/1.1 400 Bad Request\r\n\r\n"), core.ErrProtocol, "does not speak Pinion's protocol"},
-		{says("PINION\x04\x00\xff\xff\xff\xff"), core.ErrProtocol, "the limit is"},
+		{says("PINION\x05\x00\xff\xff\xff\xff"), core.ErrProtocol, "the limit is"},
 		{says(""), core.ErrPeerLost, "did not answer"},
 		{func(conn *net.TCPConn) { _ = conn.CloseWrite() }, core.ErrPeerLost, "closed the connection"},
 		{func(conn *net.TCPConn) { // A listener without the token hands the dialer's own proof back.
@@ -95,8 +95,8 @@ func TestAnotherVersionIsToldOurs(t *testing.T) {
 	n := startNode(t, Config{})
 	answer, err := io.ReadAll(n.say("PINION\x01\x00"))
 	require.NoError(t, err)
-	require.Equal(t, "PINION\x04\x00", string(answer))
-	require.Contains(t, n.log.String(), "it speaks version 1 of the protocol, and this process speaks version 4")
+	require.Equal(t, "PINION\x05\x00", string(answer))
+	require.Contains(t, n.log.String(), "it speaks version 1 of the protocol, and this process speaks version 5")
 }
 
 func TestHTTPAndSilenceDisturbNothing(t *testing.T) {

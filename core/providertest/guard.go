@@ -152,6 +152,7 @@ func (g *guard) link(link core.Link, rails []core.Link) core.Link {
 		mapAt: named("Mapper.Map"), detach: named("Mapper.Detach"),
 		registrar: named("RemoteWriter.Registrar"), writeRemote: named("RemoteWriter.WriteRemote"),
 		written: named("RemoteWriter.Written"), halt: named("RemoteWriter.Halt"),
+		queue: named("RemoteQueue.Queue"), post: named("RemoteQueue.Post"),
 	}
 	return like(link, l)
 }
@@ -161,7 +162,7 @@ type guardedLink struct {
 	rails []core.Link
 	fd    int
 
-	read, write, close, poll, arm, ack, mapAt, detach, registrar, writeRemote, written, halt *method
+	read, write, close, poll, arm, ack, mapAt, detach, registrar, writeRemote, written, halt, queue, post *method
 }
 
 func (l *guardedLink) Fd() int            { return l.fd }
@@ -205,6 +206,13 @@ func (l *guardedLink) WriteRemote(src []byte, local, addr, remote uint64) (start
 	})
 	return started, err
 }
+
+func (l *guardedLink) Queue(op core.Remote) (queued bool, err error) {
+	err = l.queue.call(func() (err error) { queued, err = l.link.(core.RemoteQueue).Queue(op); return err })
+	return queued, err
+}
+
+func (l *guardedLink) Post() { l.post.do(l.link.(core.RemoteQueue).Post) }
 
 func (l *guardedLink) Written() (n uint64) {
 	l.written.do(func() { n = l.link.(core.RemoteWriter).Written() })

@@ -13,7 +13,7 @@ type fullLink interface {
 	railed
 	core.Polled
 	core.Mapper
-	core.RemoteWriter
+	core.RemoteQueue
 }
 
 // like returns a wrapper with only those optional interfaces that the wrapped link has.
@@ -21,9 +21,26 @@ func like(wrapped core.Link, w fullLink) core.Link {
 	_, polled := wrapped.(core.Polled)
 	_, maps := wrapped.(core.Mapper)
 	_, writes := wrapped.(core.RemoteWriter)
+	_, queues := wrapped.(core.RemoteQueue)
 	switch {
+	case polled && queues && !maps:
+		return struct {
+			railed
+			core.Polled
+			core.RemoteQueue
+		}{w, w, w}
+	case queues && !maps:
+		return struct {
+			railed
+			core.RemoteQueue
+		}{w, w}
 	case polled && maps && writes:
-		return w
+		return struct {
+			railed
+			core.Polled
+			core.Mapper
+			core.RemoteWriter
+		}{w, w, w, w}
 	case polled && maps:
 		return struct {
 			railed

@@ -121,6 +121,43 @@ func checkWriteRemote(r *rig) {
 	r.until("Written did not count the last write", func() bool { reuse(); b.collect(); return finished == parts })
 }
 
+// checkQueue reads every other part, and writes the rest with a notice.
+func checkQueue(r *rig) {
+	const parts, size = 200, 1001
+	a, b := r.links()
+	here, there, queue := a.pin(parts*size), b.pin(parts*size), a.Link.(core.RemoteQueue)
+	r.must(queue.Registrar().Device().Acks, "the device of a RemoteQueue lacks Acks")
+	ours, theirs := bytes.Clone(fill(here.mem, 1)), bytes.Clone(fill(there.mem, 2))
+	part := func(mem []byte, i int) []byte { return mem[i*size:][:size] }
+	var notices []byte
+	queued, finished, noticed := 0, 0, 0
+	r.until("queued operations did not finish, or their notices did not arrive", func() bool {
+		for a.collect(); queued < parts; queued++ {
+			ok, err := queue.Queue(core.Remote{
+				Mem: part(here.mem, queued), Local: here.Local, Addr: testmem.Address(part(there.mem, queued)) + there.Shift, Remote: there.Remote,
+				Read: queued%2 == 0, Notice: uint8(queued % 2 * queued),
+			})
+			r.must(err == nil, "Queue failed on a sound link, where a full queue must give false: %w", err)
+			if !ok {
+				break
+			}
+		}
+		queue.Post()
+		for ; finished < min(int(queue.Written()), parts); finished++ {
+			if finished%2 == 0 {
+				r.same(part(theirs, finished), part(here.mem, finished), "a read that Written had counted")
+			}
+		}
+		var some [5]byte
+		for notices = append(notices, some[:b.read(some[:])]...); len(notices) >= 8; notices, noticed = notices[8:], noticed+1 {
+			i := 2*noticed + 1
+			r.same([]byte{byte(i), 7: 0}, notices[:8], "a notice")
+			r.same(part(ours, i), part(there.mem, i), "a write whose notice had arrived")
+		}
+		return finished == parts && noticed == parts/2
+	})
+}
+
 // checkLinkHalts halts each end in turn, with a remote write under way.
 func checkLinkHalts(r *rig) {
 	const size = 64 << 10

@@ -43,6 +43,7 @@ var checks = []check{
 	{"LinkMaps", checkMap, linkIs[core.Mapper]},
 	{"LinkDetaches", checkDetach, linkIs[core.Mapper]},
 	{"LinkWritesRemotely", checkWriteRemote, linkIs[core.RemoteWriter]},
+	{"LinkQueues", checkQueue, linkIs[core.RemoteQueue]},
 	{"LinkHalts", checkLinkHalts, linkIs[core.RemoteWriter]},
 	{"LinkRails", checkRails, striped},
 	{"MessagesKeepOrder", checkOrder, nil},

@@ -125,6 +125,9 @@ func (s spoiled) Connect(ctx context.Context, m core.Meeting) (core.Link, error)
 	if writer, ok := link.(core.RemoteWriter); ok {
 		f.RemoteWriter, f.writeRemote, f.written, f.halt = writer, writer.WriteRemote, writer.Written, writer.Halt
 	}
+	if queue, ok := link.(core.RemoteQueue); ok {
+		f.queue = queue.Queue
+	}
 	if striped, ok := link.(core.Striped); ok {
 		f.rails = striped.Rails()
 	}
@@ -150,6 +153,7 @@ type faulty struct {
 	detach      func(func()) error
 	writeRemote func(src []byte, local, addr, remote uint64) (bool, error)
 	written     func() uint64
+	queue       func(core.Remote) (bool, error)
 }
 
 func (f *faulty) Fd() int                                  { return f.fd }
@@ -166,6 +170,9 @@ func (f *faulty) Map(at core.Place, n int) ([]byte, error) { return f.mapAt(at, 
 func (f *faulty) WriteRemote(src []byte, local, addr, remote uint64) (bool, error) {
 	return f.writeRemote(src, local, addr, remote)
 }
+
+func (f *faulty) Queue(op core.Remote) (bool, error) { return f.queue(op) }
+func (f *faulty) Post()                              { f.sound.(core.RemoteQueue).Post() }
 
 // afterRead lets change see and alter the bytes of each Read. It is given how many came before.
 func (f *faulty) afterRead(change func(before int, got []byte) []byte) {

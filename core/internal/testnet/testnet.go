@@ -22,6 +22,7 @@ const depth, slotSize = 16, 8 << 10
 // A Network is a provider whose peers all share it.
 type Network struct {
 	Buffered bool // a remote write counts as written before it lands, as between plugins that emulate it
+	Plain    bool // its links are no [core.RemoteQueue], which they are not either if it is Buffered
 	Rails    int
 
 	mu      sync.Mutex
@@ -93,7 +94,11 @@ func (e endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, error
 		}
 		return nil, err
 	}
-	links[0].(*link).rails = links[1:]
+	first := links[0].(*link)
+	for i := 0; i < len(links) && !e.Buffered && !e.Plain; i++ {
+		links[i] = queue{links[i].(*link)}
+	}
+	first.rails = links[1:]
 	return links[0], nil
 }
 
@@ -137,6 +142,8 @@ type link struct {
 type operation struct {
 	bytes     []byte
 	addr, key uint64
+	read      bool // the remote operation is a read
+	notice    uint8
 }
 
 func (l *link) String() string            { return fmt.Sprint("test card ", l.number) }
@@ -167,12 +174,16 @@ func (l *link) Read(p []byte) (n int, err error) {
 			if n, op.bytes = n+copied, op.bytes[copied:]; len(op.bytes) > 0 {
 				break
 			}
-		} else if op.addr == l.doomed {
+		} else if op.addr == l.doomed && !op.read {
 			l.doomed, l.cut, l.peer.cut, l.err = 0, true, true, fmt.Errorf("%s was cut", l)
 			l.ring()
 			break
 		} else if err = l.land(*op); err != nil {
 			return 0, err
+		} else if op.notice != 0 {
+			*op = operation{bytes: []byte{op.notice, 7: 0}}
+			l.peer.ring()
+			continue
 		}
 		l.arriving = l.arriving[1:]
 		l.peer.ring()
@@ -189,8 +200,12 @@ func within(mem []byte, addr uint64, n int) []byte {
 
 // land reports a stale key as a breach of the protocol, so that no failover hides it.
 func (l *link) land(op operation) error {
-	if copy(within(l.regions[op.key], op.addr, len(op.bytes)), op.bytes) == 0 {
-		return core.Errorf(core.ErrProtocol, "a write to memory that is not pinned on %s", l)
+	dst, src := within(l.regions[op.key], op.addr, len(op.bytes)), op.bytes
+	if op.read {
+		dst, src = src, dst
+	}
+	if copy(dst, src) == 0 {
+		return core.Errorf(core.ErrProtocol, "an operation on memory that is not pinned on %s", l)
 	}
 	if !l.Buffered {
 		l.peer.written++
@@ -222,6 +237,17 @@ func (l *link) Write(parts [][]byte) (n int, err error) {
 }
 
 func (l *link) WriteRemote(src []byte, local, addr, remote uint64) (bool, error) {
+	return l.start(core.Remote{Mem: src, Local: local, Addr: addr, Remote: remote})
+}
+
+// A queue is a link that is a [core.RemoteQueue].
+type queue struct{ *link }
+
+func (q queue) Queue(op core.Remote) (bool, error) { return q.start(op) }
+func (queue) Post()                                {}
+
+func (l *link) start(op core.Remote) (bool, error) {
+	src, local := op.Mem, op.Local
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if within(l.regions[local], testmem.Address(src), len(src)) == nil {
@@ -230,7 +256,7 @@ func (l *link) WriteRemote(src []byte, local, addr, remote uint64) (bool, error)
 	if l.Buffered {
 		src = slices.Clone(src)
 	}
-	started := l.post(operation{src, addr, remote})
+	started := l.post(operation{src, op.Addr, op.Remote, op.Read, op.Notice})
 	if started && l.Buffered {
 		l.written++
 		l.ring()

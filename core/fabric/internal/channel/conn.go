@@ -52,11 +52,14 @@ type Transfers interface {
 	// The result idle is true if only a frame from the peer can lead to more work.
 	Advance() (worked, idle bool)
 
+	// Quiesce returns when no registration is under way on the links' devices, which are about to be closed.
+	Quiesce()
+
 	// Detach says that the links have been closed for a failover.
 	Detach()
 
-	// TakeMapped gives up the holds on memory that the peer maps, which must outlast the link.
-	TakeMapped() []core.Hold
+	// TakeMapped gives up what ends the holds on memory that the peer maps, which must outlast the link.
+	TakeMapped() []func()
 
 	// Drop fails all that is under way. The links have been closed for good.
 	Drop()
@@ -82,7 +85,10 @@ type Conn struct {
 	gone      chan struct{}
 
 	machine   failover.Machine
-	handshake reconnection
+	path      *handshake.Session // that of the latest bootstrap connection
+	handshake *reconnection      // or nil
+	redial    *redial            // or nil
+	rejoin    *handshake.Rejoin  // that the driver has not taken yet
 
 	retained     int    // see Retain
 	afterRelease func() // what had to wait until retained is 0
@@ -95,7 +101,12 @@ type Conn struct {
 // Init prepares a connection, which then owns the route. It needs no lock, and [Set.Add] follows it.
 func (c *Conn) Init(set *Set, s *handshake.Session, route handshake.Route, receiver Receiver, transfers Transfers) {
 	c.Session, c.set, c.receiver, c.transfers, c.gone = s, set, receiver, transfers, make(chan struct{})
-	c.machine = failover.New(failover.Config{Peer: s, Providers: s.Providers, Timeout: set.timeout}, c.useRoute(route))
+	c.machine = failover.New(failover.Config{Peer: s, Providers: s.Providers, Timeout: set.timeout, Dialed: s.Dialed()}, describe(route))
+	c.path = s
+	c.useRoute(route)
+	if c.Replaceable {
+		s.AllowRejoin(c.rejoined)
+	}
 }
 
 // Up reports whether the links may be written.
@@ -161,6 +172,9 @@ func (c *Conn) work() (worked, ended bool) {
 		return true, false
 	}
 	c.Lock()
+	if c.rejoin != nil {
+		c.takeRejoin()
+	}
 	if !c.Up() {
 		if c.machine.State() == failover.Down {
 			c.Unlock()
@@ -173,7 +187,7 @@ func (c *Conn) work() (worked, ended bool) {
 	switch {
 	case !c.Up() && !c.waitsForPeer():
 		worked = true
-	case idle || !c.Up():
+	case c.rejoin == nil && (idle || !c.Up()):
 		c.busy.Store(false)
 	}
 	c.Unlock()
@@ -192,12 +206,14 @@ func (c *Conn) end() {
 		}
 		c.First.Link = nil
 	}
-	c.logClose(errors.Join(c.closeLinks(), c.handshake.abandon()))
+	c.Session.Forget()
+	c.redial.abandon()
+	c.logClose(errors.Join(c.closeLinks(), c.handshake.abandon(), c.dropRejoin()))
 	c.whenReleased(func() {
 		if len(holds) > 0 {
 			c.logClose(mapper.Detach(func() {
-				for _, h := range holds {
-					h.Release()
+				for _, release := range holds {
+					release()
 				}
 			}))
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -49,10 +50,13 @@ func (c *Conn) apply(a failover.Actions) {
 		c.Schedule() // The driver does either in work.
 	}
 	if a.Connect != nil {
-		var err error
-		if c.handshake.cancel, err = c.Session.Reconnect(c.takeBootstrap(), a.Connect, a.Pause, c.reconnected); err != nil {
-			c.apply(c.machine.ConnectFailed(progress.Now(), err, false))
-		}
+		c.reconnect(a.Connect, a.Pause)
+	}
+	if a.Redial {
+		c.startRedial(a.Probe)
+	}
+	if a.Grace > 0 {
+		time.AfterFunc(a.Grace, c.graceOver)
 	}
 }
 
@@ -114,7 +118,11 @@ func (c *Conn) drain() bool {
 	}
 	c.Lock()
 	defer c.Unlock()
-	c.apply(c.machine.HangUp())
+	c.hungUp = false
+	c.apply(c.machine.HangUp(progress.Now()))
+	if c.Err() == nil {
+		c.closeBootstrap()
+	}
 	return false
 }
 
@@ -125,27 +133,38 @@ type reconnection struct {
 	err    error
 }
 
+// abandon does nothing to nil.
 func (r *reconnection) abandon() error {
-	if r.cancel != nil {
-		r.cancel()
+	if r == nil {
+		return nil
 	}
+	r.cancel()
 	if r.route != nil {
 		return r.route.Close()
 	}
 	return nil
 }
 
-// reconnected passes the handshake's result to the driver. It is called without the lock.
-func (c *Conn) reconnected(route handshake.Route, err error) {
-	c.Lock()
-	defer c.Unlock()
-	if c.machine.State() == failover.Down {
-		c.logClose(route.Close())
+// reconnect starts a handshake, which passes its result to the driver.
+func (c *Conn) reconnect(providers []string, pause time.Duration) {
+	r := new(reconnection)
+	var err error
+	r.cancel, err = c.path.Reconnect(c.takeBootstrap(), providers, pause, func(route handshake.Route, err error) {
+		c.Lock()
+		defer c.Unlock()
+		if c.machine.State() == failover.Down || c.handshake != r {
+			c.logClose(route.Close())
+			return
+		}
+		r.route, r.err = &route, err
+		c.Schedule()
+		c.set.loop.Wake()
+	})
+	if err != nil {
+		c.apply(c.machine.ConnectFailed(progress.Now(), err, false))
 		return
 	}
-	c.handshake.route, c.handshake.err = &route, err
-	c.Schedule()
-	c.set.loop.Wake()
+	c.handshake = r
 }
 
 // waitsForPeer is true in the states of a failover in which the driver has nothing to do.
@@ -163,12 +182,12 @@ func (c *Conn) advanceFailover() bool {
 		c.suspend()
 	default:
 		route, err := *c.handshake.route, c.handshake.err
-		c.handshake = reconnection{}
+		c.handshake = nil
 		if err == nil {
 			c.resume(route)
 		} else {
 			c.bootstrap = route.Bootstrap
-			c.set.watch(c)
+			c.set.watchBootstrap(c)
 			c.apply(c.machine.ConnectFailed(progress.Now(), err, route.Bootstrap >= 0))
 		}
 	}
@@ -189,14 +208,17 @@ func (c *Conn) suspend() {
 }
 
 func (c *Conn) resume(route handshake.Route) {
-	level := slog.LevelWarn
+	level, message := slog.LevelWarn, "a link failed, and its transfers go on over another"
 	planned, cause := c.machine.Cause()
-	if planned && route.Provider == c.machine.Provider() {
+	if c.machine.Probe().Better(describe(route)) {
+		message = "faster links work again, and transfers go back to them"
+	} else if planned && route.Provider == c.machine.Provider() {
 		level = slog.LevelDebug
 	}
-	c.set.logger.Log(context.Background(), level, "a link failed, and its transfers go on over another",
+	c.set.logger.Log(context.Background(), level, message,
 		"peer", c.Session.String(), "provider", route.Provider, "rails", len(route.Links), "cause", cause)
-	a := c.machine.Connected(c.useRoute(route))
+	a := c.machine.Connected(describe(route))
+	c.useRoute(route)
 	c.First.outbox.bytes = a.Resend
 	c.apply(a)
 	c.set.watch(c)

@@ -14,7 +14,7 @@ import (
 // The header of any other frame is the 64-bit fields that are named below.
 type Kind uint8
 
-// The kinds of frame. Those from Release on belong to package transfer.
+// The kinds of frame. Those from Release to RailKey belong to package transfer.
 const (
 	Message Kind = iota + 1
 	Ping
@@ -43,6 +43,12 @@ const (
 	CopyGPU  // slot, offset, length; the body is a handle on the source
 	CopyPool // slot, offset, length, and the source as the three fields of a core.Place
 	Copied   // 1 if the oldest copy was done, and 0 if its source is out of reach
+	Returned // the oldest handle on GPU memory has been used
+
+	// A grant that is pinned carries its key, and the borrower's device then moves its pieces unasked.
+	RailKey // slot, rail, address, key: for a rail on another device than the first
+	Placed  // such a write has landed, on a rail other than the first
+	After   // rail, count: the frames that follow must wait for so many Placed on that rail
 
 	kinds
 )
@@ -50,7 +56,7 @@ const (
 // Fields holds the header of any frame but a message.
 type Fields [6]uint64
 
-var fieldCounts = [kinds]int{Ack: 1, Release: 1, Revoke: 1, Fetch: 5, Put: 2, KeyRequest: 3, Key: 2, CopyGPU: 3, CopyPool: 6, Copied: 1}
+var fieldCounts = [kinds]int{Ack: 1, Release: 1, Revoke: 1, Fetch: 5, Put: 2, KeyRequest: 3, Key: 2, CopyGPU: 3, CopyPool: 6, Copied: 1, RailKey: 4, After: 2}
 
 // reliable is true of the frames that are replayed after a failover. The others concern
 // one link, or pieces, which are moved again from their start.

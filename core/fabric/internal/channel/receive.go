@@ -21,6 +21,7 @@ type inbox struct {
 	need       int  // the size of the frame at start, if it is incomplete
 	bodyLeft   int  // what has not yet arrived of a streamed body
 	peek       bool // the last frame was a streamed piece
+	held       bool // the frame at start is an After that must wait
 	exact      bool // reads cost so little that none goes past the end of a frame
 }
 
@@ -81,9 +82,13 @@ func (r *Rail) receive() bool {
 func (r *Rail) read() (n int) {
 	c, in := r.conn, &r.inbox
 	var err error
-	if in.bodyLeft > 0 {
+	switch {
+	case in.held && r.waits(in.bytes[in.start+headSize:]):
+	case in.held:
+		in.held, n = false, in.end-in.start
+	case in.bodyLeft > 0:
 		n, err = r.land(nil)
-	} else {
+	default:
 		n, err = r.Link.Read(in.room())
 		in.end += n
 		if n > 0 && in.end == len(in.bytes) && in.end < maxInbox {
@@ -134,6 +139,9 @@ func (r *Rail) dispatch() error {
 			in.need = size
 			return nil
 		}
+		if in.held = h.kind == After && r.waits(b[headSize:]); in.held {
+			return nil
+		}
 		in.start += size
 		in.peek = h.kind.streamed()
 		if h.kind.reliable() {
@@ -160,6 +168,12 @@ func (r *Rail) dispatch() error {
 	return nil
 }
 
+// waits reports whether the fields of an After frame name a write that has not landed.
+func (r *Rail) waits(fields []byte) bool {
+	rails, i := r.conn.Rails, le.Uint64(fields)
+	return i < uint64(len(rails)) && rails[i].placed < le.Uint64(fields[8:])
+}
+
 // handle acts on a frame that is not a message.
 func (r *Rail) handle(h head, header, body []byte) (err error) {
 	var fields Fields
@@ -172,7 +186,9 @@ func (r *Rail) handle(h head, header, body []byte) (err error) {
 	switch h.kind {
 	case Ping:
 		r.Queue(Pong)
-	case Pong:
+	case Pong, After:
+	case Placed:
+		r.placed++
 	case Goodbye:
 		c.apply(c.machine.Goodbye())
 	case Ack:

@@ -36,6 +36,7 @@ func (c *Conn) Enqueue(header, payload, grants []byte) error {
 	if size := len(header) + len(payload); c.Err() != nil || size > MaxMessage {
 		return c.Check(size, 0)
 	}
+	c.announce()
 	o := &c.First.outbox
 	start := len(o.bytes)
 	o.bytes = head{kind: Message, grants: len(grants) / GrantSize, header: len(header), body: len(payload)}.append(o.bytes)
@@ -54,6 +55,20 @@ func (c *Conn) Enqueue(header, payload, grants []byte) error {
 		o.bytes = append(o.bytes, payload...)
 	}
 	return nil
+}
+
+// Wrote says that the device has finished a write on this rail, which a Placed frame follows.
+func (r *Rail) Wrote() { r.written++ }
+
+// announce comes before each frame that may tell the peer to use what was written. The peer's device
+// has acknowledged those bytes, but only a later frame on their own rail shows that they are in its memory.
+func (c *Conn) announce() {
+	for _, r := range c.Rails[1:] {
+		if r.announced != r.written {
+			r.announced = r.written
+			c.First.Queue(After, uint64(r.Index), r.written)
+		}
+	}
 }
 
 // Post leaves what was queued on a rail to the driver.
@@ -131,6 +146,9 @@ func (r *Rail) QueueBody(body []byte, kind Kind, fields ...uint64) {
 
 func (r *Rail) queue(body []byte, kind Kind, fields []uint64) {
 	c, o := r.conn, &r.outbox
+	if kind.reliable() {
+		c.announce()
+	}
 	start, size := len(o.bytes), kind.headerSize()
 	o.bytes = head{kind: kind, header: size, body: len(body)}.append(o.bytes)
 	for _, f := range fields {

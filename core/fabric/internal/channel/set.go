@@ -73,6 +73,11 @@ func (s *Set) Pass(eventsDue bool) bool {
 			}
 		}
 	}
+	for _, q := range s.queues {
+		if remote := q.rails[0].Remote; remote != nil {
+			remote.Post()
+		}
+	}
 	return worked
 }
 
@@ -106,23 +111,25 @@ func (s *Set) Tick() {
 	}
 }
 
-// watch starts reading a connection's links and its bootstrap connection, as far as it has them.
-func (s *Set) watch(c *Conn) {
-	add := func(fd int, events uint32) *watch {
-		if s.watches[fd] == nil {
-			s.watches[fd] = &watch{}
-			if err := s.loop.Poller.Add(fd, events); err != nil {
-				c.Abort(err)
-			}
+func (s *Set) add(c *Conn, fd int, events uint32) *watch {
+	if s.watches[fd] == nil {
+		s.watches[fd] = &watch{}
+		if err := s.loop.Poller.Add(fd, events); err != nil {
+			c.Abort(err)
 		}
-		return s.watches[fd]
 	}
+	return s.watches[fd]
+}
+
+func (s *Set) watchBootstrap(c *Conn) {
 	if c.bootstrap >= 0 {
-		add(c.bootstrap, unix.EPOLLIN).bootstrap = c
+		s.add(c, c.bootstrap, unix.EPOLLIN).bootstrap = c
 	}
-	if c.First.Link == nil {
-		return
-	}
+}
+
+// watch starts reading a connection's links, and its bootstrap connection if it has one.
+func (s *Set) watch(c *Conn) {
+	s.watchBootstrap(c)
 	s.rails = append(s.rails, c.Rails...)
 	for _, r := range c.Rails {
 		events := uint32(unix.EPOLLIN)
@@ -133,7 +140,7 @@ func (s *Set) watch(c *Conn) {
 				s.sockets++
 			}
 		}
-		w := add(r.Link.Fd(), events)
+		w := s.add(c, r.Link.Fd(), events)
 		if len(w.rails) == 0 && r.polled != nil {
 			s.queues = append(s.queues, w)
 		}

@@ -53,10 +53,11 @@ func (m *Machine) Tick(heard RailSet) (a Actions) {
 	}
 	switch {
 	case m.state == Up:
-		return m.checkRails(heard, answered)
+		a = m.checkRails(heard, answered)
 	case m.state == Announced && l.peer >= silentTicks:
 		return m.giveUp(core.Errorf(ErrSilent, "it has not answered over TCP either, for %v", m.duration(l.peer)).Fix(silenceRemedy))
 	}
+	m.checkRejoin(&a)
 	return a // A handshake has a timeout of its own.
 }
 
@@ -84,7 +85,7 @@ func (m *Machine) checkRails(heard RailSet, answered bool) (a Actions) {
 		return m.down(core.Errorf(errors.Join(core.ErrPeerLost, ErrSilent), "%s has not answered for %v%s", m.cfg.Peer, m.duration(worst), over).Fix(silenceRemedy))
 	case worst > suspectTicks && answered || worst >= silentTicks:
 		return m.LinkFailed(fmt.Errorf("nothing has arrived%s for %v, although the peer runs", over, m.duration(worst)))
-	case m.route.Replaceable:
+	case m.Replaceable() && !m.route.Took:
 		a.Send.Kind = Ping
 	}
 	return a

@@ -14,6 +14,8 @@
 //     provider works, both go back to step 3 and try again, for up to half the peer timeout.
 //  5. Up. Each side sends what the other lacks from its [Replay], so every message arrives once and in order.
 //
+// The bootstrap connection can be replaced as well: see rejoin.go. That is also how a pair goes back to faster links.
+//
 // Any state can lead to Down, which is final. The scripts in testdata show every message of these steps.
 package failover
 
@@ -61,6 +63,7 @@ type Config struct {
 	Peer      fmt.Stringer // names the peer in errors
 	Providers []string     // those that both sides allow, best first
 	Timeout   time.Duration
+	Dialed    bool // this side made the bootstrap connection
 }
 
 // A Route describes the links in use.
@@ -68,8 +71,8 @@ type Route struct {
 	Provider string
 	Rails    []string // the name of each link, which may be empty
 
-	// Replaceable is false if a link took over the bootstrap connection, or maps the peer's pool.
-	Replaceable bool
+	Took bool // a link took over the bootstrap connection
+	Maps bool // it maps the peer's pool
 }
 
 // Actions is what the caller must do after an event, in the order of the fields.
@@ -84,21 +87,29 @@ type Actions struct {
 	Connect []string
 	Pause   time.Duration
 
+	// Redial asks for a new bootstrap connection, in place of any that is being made. That ends with a
+	// call of Rejoined or RedialFailed. With a Probe, it fails unless it shows that better links can be had.
+	Redial bool
+	Probe  *Probe
+
+	Grace time.Duration // unless it is 0, call GraceOver after so long
+
 	Resend []byte // write these frames first on the new link; they are the caller's
 	Close  bool   // close everything, and report Err
 }
 
 // A Machine is one side of a connection.
 type Machine struct {
-	// Log must be given the reliable frames that are sent and received while the route is replaceable.
+	// Log must be given the reliable frames that are sent and received while it is [Machine.Replaceable].
 	Log Replay
 
-	cfg        Config
-	state      State
-	route      Route
-	err        error
-	peerClosed bool
-	liveness   liveness
+	cfg         Config
+	state       State
+	route, best Route // the best is the first, unless one has had more rails
+	err         error
+	peerClosed  bool
+	liveness    liveness
+	rejoin      rejoin
 
 	epoch     uint64 // how many failovers have begun
 	fruitless int    // how many have begun since anything was delivered
@@ -113,7 +124,7 @@ type Machine struct {
 
 // New returns a machine that is Up.
 func New(cfg Config, route Route) Machine {
-	return Machine{cfg: cfg, route: route, backoff: backoff.Backoff{Min: minPause, Max: maxPause}}
+	return Machine{cfg: cfg, route: route, best: route, backoff: backoff.Backoff{Min: minPause, Max: maxPause}}
 }
 
 // State is the present state.
@@ -121,6 +132,9 @@ func (m *Machine) State() State { return m.state }
 
 // Provider names the provider of the links in use, or of the last ones.
 func (m *Machine) Provider() string { return m.route.Provider }
+
+// Replaceable is false if the first links took over the bootstrap connection, or the present ones map the peer's pool.
+func (m *Machine) Replaceable() bool { return !m.best.Took && !m.best.Maps && !m.route.Maps }
 
 // Err is why nothing more may be sent, or nil. It is set once.
 func (m *Machine) Err() error { return m.err }
@@ -131,7 +145,7 @@ func (m *Machine) PeerClosed() bool { return m.peerClosed }
 // Epoch counts the failovers that have begun. A device's key from an earlier epoch is void.
 func (m *Machine) Epoch() uint64 { return m.epoch }
 
-// Cause says why the last failover began, and whether either side halted sound links on purpose.
+// Cause says why the last failover began, and whether either side closed sound links on purpose.
 func (m *Machine) Cause() (planned bool, cause error) {
 	return m.ours.Planned || m.theirs.Planned, m.cause
 }
@@ -152,8 +166,8 @@ func (m *Machine) Goodbye() Actions {
 	return m.down(core.Errorf(core.ErrPeerLeft, "%s has left", m.cfg.Peer))
 }
 
-// HangUp is the event that the bootstrap connection has ended.
-func (m *Machine) HangUp() Actions {
+// lost ends a connection whose bootstrap connection has ended for good.
+func (m *Machine) lost() Actions {
 	if m.lastAttempt != nil {
 		return m.giveUp(m.lastAttempt) // The peer was the first to run out of time.
 	}
@@ -185,7 +199,7 @@ func (m *Machine) down(err error) Actions {
 // LinkFailed is the event that a link has returned an error or was halted.
 func (m *Machine) LinkFailed(cause error) Actions {
 	switch {
-	case !m.route.Replaceable || errors.Is(cause, core.ErrProtocol) || m.state == Up && m.err != nil:
+	case !m.Replaceable() || errors.Is(cause, core.ErrProtocol) || m.state == Up && m.err != nil:
 		return m.Abort(cause)
 	case m.state != Up:
 		return Actions{}
@@ -216,7 +230,10 @@ func (m *Machine) LinksClosed(now time.Duration) (a Actions) {
 	if m.state != Stalled {
 		return a
 	}
-	received, planned := m.Log.Report(), errors.Is(m.cause, ErrHalted)
+	received, planned := m.Log.Report(), errors.Is(m.cause, ErrHalted) || errors.Is(m.cause, errFaster)
+	if now-m.began > provenAfter {
+		m.rejoin.probes = 0
+	}
 	if received != m.ours.Received || planned || now-m.began > provenAfter {
 		m.fruitless = 0
 	}
@@ -224,7 +241,13 @@ func (m *Machine) LinksClosed(now time.Duration) (a Actions) {
 	m.fruitless++
 	m.backoff.Reset()
 	m.state, m.began = Announced, now
-	m.ours = Message{Kind: Announce, Received: received, Planned: planned, Skip: m.fruitless > MaxFruitless, Cause: m.cause.Error()}
+	m.ours = Message{Kind: Announce, Received: received, Epoch: m.epoch, Planned: planned, Cause: m.cause.Error()}
+	if m.fruitless > MaxFruitless {
+		m.ours.Skip = uint8(slices.Index(m.cfg.Providers, m.route.Provider) + 1)
+	}
+	if m.route.Took && m.rejoin.state == original || m.rejoin.state == broken {
+		return m.awaitRejoin(now)
+	}
 	a.Send = m.ours
 	if m.theirs.Kind == Announce {
 		m.connect(&a)
@@ -234,28 +257,29 @@ func (m *Machine) LinksClosed(now time.Duration) (a Actions) {
 
 // connect begins a handshake. Both sides have the same two announcements, so they choose the same providers.
 func (m *Machine) connect(a *Actions) {
-	// The providers before the one in use have failed already.
-	providers := m.cfg.Providers[slices.Index(m.cfg.Providers, m.route.Provider):]
-	if m.ours.Skip || m.theirs.Skip {
-		providers = providers[1:]
-	}
+	// The providers before the best have never worked.
+	skip := max(slices.Index(m.cfg.Providers, m.best.Provider), int(m.ours.Skip), int(m.theirs.Skip))
+	providers := m.cfg.Providers[min(skip, len(m.cfg.Providers)):]
 	if len(providers) == 0 {
 		a.Close = m.giveUp(fmt.Errorf("%d new links in a row failed as well", MaxFruitless)).Close
 		return
 	}
-	m.state, a.Connect = Connecting, providers
+	m.state, m.epoch, a.Connect = Connecting, max(m.epoch, m.theirs.Epoch), providers
 	if m.lastAttempt != nil {
 		a.Pause = m.backoff.Next()
 	}
 }
 
-// ConnectFailed is the event that the handshake made no link. If the bootstrap connection is
-// intact, it is tried again for a while, because a port that went down may come back.
+// ConnectFailed is the event that the handshake made no link. It is
+// tried again for a while, because a port that went down may come back.
 func (m *Machine) ConnectFailed(now time.Duration, err error, intact bool) Actions {
-	if m.state != Connecting || !intact || now-m.began > m.cfg.Timeout/2 {
+	if m.state != Connecting || now-m.began > m.cfg.Timeout/2 {
 		return m.giveUp(err)
 	}
 	m.state, m.lastAttempt, m.liveness = Announced, err, liveness{}
+	if !intact {
+		return m.awaitRejoin(now)
+	}
 	return Actions{Send: m.ours}
 }
 
@@ -269,7 +293,11 @@ func (m *Machine) Connected(route Route) Actions {
 	}
 	a := Actions{Resend: slices.Clone(m.Log.Unacked())}
 	m.state, m.route, m.lastAttempt, m.liveness = Up, route, nil, liveness{}
-	if !route.Replaceable {
+	m.rejoin.state, m.rejoin.quiet = original, 0
+	if route.Provider == m.best.Provider && len(route.Rails) > len(m.best.Rails) {
+		m.best = route
+	}
+	if !m.Replaceable() {
 		m.Log = Replay{}
 	}
 	return a

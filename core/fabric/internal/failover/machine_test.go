@@ -27,7 +27,7 @@ func TestASideThatLeavesStartsNoFailover(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, m := range []Message{{Kind: Ping}, {Kind: 'x'}, {Announce, 1 << 40, true, true, strings.Repeat("long", maxCause)}} {
+	for _, m := range []Message{{Kind: Ping}, {Kind: 'x'}, {Announce, 1 << 40, 7, true, 1, strings.Repeat("long", maxCause)}} {
 		f.Add(append(m.Append(nil), "the handshake"...))
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {

@@ -22,17 +22,16 @@ type Message struct {
 
 	// The rest is for an announcement.
 	Received uint64 // the position of the sender's [Replay]
-	Planned  bool   // the sender halted links that were sound
-	Skip     bool   // the provider in use keeps failing, and is not to be tried again
+	Epoch    uint64 // the sender's; both go on with the greater
+	Planned  bool   // the sender closed links that were sound
+	Skip     uint8  // so many of the providers are not to be tried, because the last of them keeps failing
 	Cause    string
 }
 
-// An announcement is its kind, a byte of flags, Received (64 bits), and Cause behind its length (16).
+// An announcement is its kind, Planned and Skip (8 bits each), Received and Epoch (64), and Cause behind its length (16).
 const (
-	announceHead = 12
+	announceHead = 21
 	maxCause     = 2000
-
-	flagPlanned, flagSkip = 1, 2
 
 	// MaxMessage is the length of the longest message.
 	MaxMessage = announceHead + maxCause
@@ -46,15 +45,12 @@ func (m Message) Append(b []byte) []byte {
 	if m.Kind != Announce {
 		return b
 	}
-	var flags byte
+	var planned byte
 	if m.Planned {
-		flags |= flagPlanned
-	}
-	if m.Skip {
-		flags |= flagSkip
+		planned = 1
 	}
 	cause := m.Cause[:min(len(m.Cause), maxCause)]
-	b = le.AppendUint64(append(b, flags), m.Received)
+	b = le.AppendUint64(le.AppendUint64(append(b, planned, m.Skip), m.Received), m.Epoch)
 	return append(le.AppendUint16(b, uint16(len(cause))), cause...)
 }
 
@@ -65,12 +61,12 @@ func Parse(b []byte) (m Message, size int, err error) {
 		return m, 0, nil
 	case Kind(b[0]) == Ping || Kind(b[0]) == Pong:
 		return Message{Kind: Kind(b[0])}, 1, nil
-	case Kind(b[0]) != Announce || b[1] > flagPlanned|flagSkip || le.Uint16(b[10:]) > maxCause:
+	case Kind(b[0]) != Announce || b[1] > 1 || le.Uint16(b[19:]) > maxCause:
 		return m, 0, core.Errorf(core.ErrProtocol, "it sent a malformed message on the bootstrap connection (%.12x)", b)
 	}
-	size = announceHead + int(le.Uint16(b[10:]))
+	size = announceHead + int(le.Uint16(b[19:]))
 	if len(b) < size {
 		return m, 0, nil
 	}
-	return Message{Announce, le.Uint64(b[2:]), b[1]&flagPlanned != 0, b[1]&flagSkip != 0, string(b[announceHead:size])}, size, nil
+	return Message{Announce, le.Uint64(b[3:]), le.Uint64(b[11:]), b[1] == 1, b[2], string(b[announceHead:size])}, size, nil
 }

@@ -20,6 +20,7 @@ import (
 //	fail SIDE    its link returns an error           port STATE   the card's port is up or down
 //	halt SIDE    it halts its link                   kill SIDE    its process dies
 //	wait TIME    time passes                         stop SIDE    its process is stopped for an hour
+//	bootstrap HOW    that connection "ends", or goes "silent"
 func TestScripts(t *testing.T) {
 	t.Parallel()
 	datadriven.Walk(t, "testdata", func(t *testing.T, path string) {
@@ -60,6 +61,8 @@ func (p *pair) do(t *testing.T, event, arg string) {
 		s.link.cut(int(arg[0] - '0'))
 	case "port":
 		p.portDown = arg == "down"
+	case "bootstrap":
+		p.breakBootstrap(arg == "silent")
 	case "kill":
 		s.crash(false)
 	case "stop":

@@ -22,7 +22,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 		s := p.sides[w.IntN(2)]
 		s.After(w.Between(0, span), func() { s.send(8 << w.IntN(12)) })
 	}
-	faults, kinds, longest := 1+w.IntN(8), 8, 2*timeout
+	faults, kinds, longest := 1+w.IntN(8), 10, 2*timeout
 	if mild {
 		faults, kinds, longest = 1+w.IntN(MaxFruitless), 6, timeout/12
 	}
@@ -32,7 +32,8 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 			paused += length
 		}
 		s.After(w.Between(time.Millisecond, span), func() {
-			if kind < 5 && (s.link == nil || mild && !s.route.Replaceable) {
+			// When TCP fails, a side that is paused for longer than the grace time is lost.
+			if kind < 5 && (s.link == nil || mild && s.route.Took) {
 				return
 			}
 			switch kind {
@@ -44,7 +45,7 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 				s.breakLink(errCard)
 				l := s.peer.link
 				s.peer.After(w.Between(0, p.delay), func() {
-					if s.peer.link == l && (!mild || s.peer.route.Replaceable) {
+					if s.peer.link == l && (!mild || !s.peer.route.Took) {
 						s.peer.breakLink(errCard)
 					}
 				})
@@ -56,12 +57,14 @@ func play(w *sim.World, mild bool) (p *pair, paused time.Duration) {
 				s.breakLink(errCard)
 			case 5:
 				s.Pause(length)
+			case 6, 7:
+				p.breakBootstrap(kind == 7)
 			default:
-				s.crash(kind == 7)
+				s.crash(kind == 9)
 			}
 		})
 	}
-	w.Advance(span + paused + 2*timeout)
+	w.Advance(span + paused + 5*timeout)
 	return p, paused
 }
 
@@ -77,6 +80,32 @@ func TestMildFaultsLoseNothing(t *testing.T) {
 	t.Parallel()
 	sim.Run(t, 1500, func(w *sim.World) {
 		p, _ := play(w, true)
+		p.requireAllDelivered()
+		for _, s := range p.sides {
+			w.Require(s.Provider() == "card", "%s has not gone back from %s", s, s.Provider())
+			w.Require(s.Epoch() == s.peer.Epoch(), "the epochs differ")
+		}
+	})
+}
+
+func TestABrokenBootstrapConnectionLosesNothing(t *testing.T) {
+	t.Parallel()
+	sim.Run(t, 500, func(w *sim.World) {
+		p := newPair(w, []string{"card", "tcp"}, 1+w.IntN(2), w.Between(0, 100*time.Millisecond))
+		for range 12 {
+			s := p.sides[w.IntN(2)]
+			s.After(w.Between(0, time.Second), func() { s.send(8 << w.IntN(12)) })
+		}
+		// A handshake on a connection that goes silent runs into its own timeout, so a silent break comes first.
+		silent, at := w.IntN(2) == 0, w.Between(0, time.Second)
+		if silent {
+			p.breakBootstrap(true)
+		} else {
+			w.After(at, func() { p.breakBootstrap(false) })
+		}
+		s := p.sides[w.IntN(2)]
+		s.After(w.Between(0, time.Second), func() { s.breakLink(errCard) })
+		w.Advance(2 * timeout)
 		p.requireAllDelivered()
 	})
 }

@@ -26,7 +26,92 @@ type pair struct {
 	rails    int
 	delay    time.Duration
 	portDown bool
-	outcomes []*link // of each handshake; nil if no provider worked
+}
+
+// A socket is one bootstrap connection.
+type socket struct {
+	to       [2]*sim.Pipe
+	silent   bool
+	early    [2][]func() // what arrived before that side had the socket
+	outcomes []*link     // of each handshake on it; nil if no provider worked
+}
+
+func (p *pair) newSocket() *socket {
+	return &socket{to: [2]*sim.Pipe{sim.NewPipe(p.sides[0].Process, p.delay), sim.NewPipe(p.sides[1].Process, p.delay)}}
+}
+
+// tell has the peer call f, unless the socket has been cut or the peer no longer reads it.
+func (s *side) tell(f func()) {
+	c, to := s.bootstrap, s.peer
+	if c == nil || c.silent {
+		return
+	}
+	c.to[to.index].Send(func() {
+		if to.bootstrap == c && !to.ended {
+			f()
+		} else {
+			c.early[to.index] = append(c.early[to.index], f)
+		}
+	})
+}
+
+// breakBootstrap has the bootstrap connection lose all that is sent, and unless it is silent, end on both sides.
+func (p *pair) breakBootstrap(silent bool) {
+	c := p.sides[0].bootstrap
+	if c == nil || p.sides[0].link != nil && p.sides[0].route.Took {
+		return
+	}
+	c.silent = true
+	for _, s := range p.sides {
+		s.After(p.Between(0, p.delay), func() {
+			if !silent && s.bootstrap == c {
+				s.hungUp()
+			}
+		})
+	}
+}
+
+// redial is a handshake of one message each way, on a new socket.
+func (s *side) redial(probe *Probe) {
+	s.Logf("%s dials again, to probe: %v", s, probe != nil)
+	c, to := s.newSocket(), s.peer
+	s.dialing = c
+	answer := func(ok bool) {
+		c.to[s.index].Send(func() {
+			switch {
+			case s.dialing != c || s.ended:
+				c.to[to.index].Send(func() {
+					if to.bootstrap == c {
+						to.hungUp()
+					}
+				})
+			case ok:
+				s.rejoin(c, probe != nil)
+			default:
+				s.apply(s.RedialFailed())
+			}
+		})
+	}
+	if to.ended && !to.vanished {
+		answer(false)
+		return
+	}
+	c.to[to.index].Send(func() {
+		ok := !to.ended && s.dialing == c && (probe == nil || !s.portDown)
+		if answer(ok); ok {
+			to.rejoin(c, probe != nil)
+		}
+	})
+}
+
+func (s *side) rejoin(c *socket, probed bool) {
+	s.Logf("%s has a new bootstrap connection", s)
+	s.tell(s.peer.hungUp)
+	s.bootstrap, s.dialing, s.handshakes, s.handshaking, s.peerOffers = c, nil, 0, nil, nil
+	s.apply(s.Rejoined(probed))
+	for _, read := range c.early[s.index] {
+		read()
+	}
 }
 
 // A link is all the rails that one handshake made.
@@ -42,8 +127,9 @@ type side struct {
 	Machine
 	index     int
 	peer      *side
-	bootstrap *sim.Pipe // to the peer
-	link      *link     // nil while it has none
+	bootstrap *socket // nil while it has none
+	dialing   *socket
+	link      *link // nil while it has none
 	heard     RailSet
 
 	handshakes  int
@@ -52,6 +138,7 @@ type side struct {
 
 	sent, delivered uint32
 	ended           bool // it has crashed or gone down
+	vanished        bool // along with its host
 	endedAt         time.Duration
 }
 
@@ -60,11 +147,11 @@ func newPair(w *sim.World, providers []string, rails int, delay time.Duration) *
 	for i, name := range []string{"a", "b"} {
 		p.sides[i] = &side{Process: w.NewProcess(name), pair: p, index: i}
 	}
-	first := p.newLink(providers[0])
+	first, c := p.newLink(providers[0]), p.newSocket()
 	for i, s := range p.sides {
 		s.peer, s.link = p.sides[1-i], first
-		s.bootstrap = sim.NewPipe(s.peer.Process, delay)
-		s.Machine = New(Config{Peer: s.peer, Providers: providers, Timeout: timeout}, first.route())
+		s.bootstrap = c
+		s.Machine = New(Config{Peer: s.peer, Providers: providers, Timeout: timeout, Dialed: i == 0}, first.route())
 		s.After(TickInterval(timeout)-time.Duration(1-i)*time.Second, s.tick)
 	}
 	return p
@@ -81,7 +168,7 @@ func (p *pair) newLink(provider string) *link {
 }
 
 func (l *link) route() Route {
-	r := Route{Provider: l.provider, Replaceable: l.provider != "tcp"}
+	r := Route{Provider: l.provider, Took: l.provider == "tcp"}
 	for i := range l.pipes[0] {
 		r.Rails = append(r.Rails, fmt.Sprint(l.provider, i))
 	}
@@ -118,9 +205,9 @@ func (s *side) breakLink(cause error) {
 func (s *side) crash(host bool) {
 	s.Crash()
 	if !s.ended {
-		s.ended, s.endedAt = true, s.Now()
+		s.ended, s.endedAt, s.vanished = true, s.Now(), host
 		if !host {
-			s.bootstrap.Send(s.peer.hungUp)
+			s.tell(s.peer.hungUp)
 		}
 	}
 }
@@ -153,7 +240,7 @@ func (s *side) send(size int) {
 	frame := make([]byte, size)
 	le.PutUint64(frame, uint64(size)|uint64(s.sent)<<32)
 	s.sent++
-	if s.route.Replaceable {
+	if s.Replaceable() {
 		s.Log.Append(frame[:8], frame[8:])
 	}
 	s.writeMessages(frame)
@@ -176,7 +263,7 @@ func (s *side) deliver(size int, number uint32) {
 	s.Require(number == s.delivered, "%s got message %d in place of %d", s, number, s.delivered)
 	s.delivered++
 	s.Log.Received(size)
-	if s.route.Replaceable && s.Log.AckDue() {
+	if s.Replaceable() && s.Log.AckDue() {
 		s.Delivered()
 		position := s.Log.Report()
 		s.write(0, fmt.Sprint("ack ", position), func(to *side) {
@@ -200,24 +287,33 @@ func (s *side) apply(a Actions) {
 	if a.Send.Kind != 0 {
 		s.Logf("%s -> %s  bootstrap: %s", s, s.peer, describe(a.Send))
 		wire := a.Send.Append(nil)
-		s.bootstrap.Send(func() { s.peer.receive(wire) })
+		s.tell(func() { s.peer.receive(wire) })
 	}
 	if a.CloseLinks {
 		// The driver gets to it a little later, and may read more frames first.
 		s.After(s.Between(0, s.delay), func() {
 			s.Logf("%s closes its links", s)
-			s.link = nil
+			if s.link = nil; s.route.Took && s.Machine.rejoin.state != renewed {
+				s.tell(s.peer.hungUp)
+				s.bootstrap = nil
+			}
 			s.apply(s.LinksClosed(s.Now()))
 		})
 	}
 	if a.Connect != nil {
 		s.connect(a.Connect, a.Pause)
 	}
+	if a.Redial {
+		s.redial(a.Probe)
+	}
+	if a.Grace > 0 {
+		s.After(a.Grace, func() { s.apply(s.GraceOver(s.Now())) })
+	}
 	s.writeMessages(a.Resend)
 	if a.Close && !s.ended {
 		s.Logf("%s is down: %q", s, s.Err())
 		s.link, s.ended, s.endedAt = nil, true, s.Now()
-		s.bootstrap.Send(s.peer.hungUp)
+		s.tell(s.peer.hungUp)
 	}
 }
 
@@ -236,22 +332,25 @@ func (s *side) receive(wire []byte) {
 }
 
 func (s *side) hungUp() {
-	if s.State() == Connecting {
+	switch s.bootstrap = nil; {
+	case s.State() == Connecting:
 		s.apply(s.ConnectFailed(s.Now(), io.EOF, false))
-	} else {
-		s.apply(s.HangUp())
+	case s.route.Took && s.Machine.rejoin.state == original:
+		s.apply(s.LinkFailed(io.EOF))
+	default:
+		s.apply(s.HangUp(s.Now()))
 	}
 }
 
 // connect is a handshake of one message each way.
 func (s *side) connect(providers []string, pause time.Duration) {
-	number := s.handshakes
+	number, c := s.handshakes, s.bootstrap
 	s.After(pause, func() {
-		if s.State() != Connecting {
+		if s.State() != Connecting || s.bootstrap != c {
 			return
 		}
 		s.Logf("%s -> %s  bootstrap: handshake %v", s, s.peer, providers)
-		s.bootstrap.Send(func() {
+		s.tell(func() {
 			to := s.peer
 			to.Require(to.State() >= Connecting, "%s got a handshake before it was ready", to)
 			to.peerOffers = providers
@@ -261,7 +360,7 @@ func (s *side) connect(providers []string, pause time.Duration) {
 		s.finishHandshake()
 	})
 	s.After(pause+handshakeTimeout, func() {
-		if s.handshakes == number && s.State() == Connecting {
+		if s.handshakes == number && s.bootstrap == c && s.State() == Connecting {
 			s.apply(s.ConnectFailed(s.Now(), errors.New("the handshake took too long"), false))
 		}
 	})
@@ -272,14 +371,15 @@ func (s *side) finishHandshake() {
 		return
 	}
 	s.Require(slices.Equal(s.handshaking, s.peerOffers), "the two sides try %v and %v", s.handshaking, s.peerOffers)
-	if len(s.outcomes) == s.handshakes {
+	c := s.bootstrap
+	if len(c.outcomes) == s.handshakes {
 		var l *link
 		if i := slices.IndexFunc(s.handshaking, func(name string) bool { return name == "tcp" || !s.portDown }); i >= 0 {
 			l = s.newLink(s.handshaking[i])
 		}
-		s.outcomes = append(s.outcomes, l)
+		c.outcomes = append(c.outcomes, l)
 	}
-	s.link, s.handshaking, s.peerOffers = s.outcomes[s.handshakes], nil, nil
+	s.link, s.handshaking, s.peerOffers = c.outcomes[s.handshakes], nil, nil
 	s.handshakes++
 	if s.link == nil {
 		s.apply(s.ConnectFailed(s.Now(), core.Errorf(core.ErrUnavailable, "the port is down"), true))

@@ -12,7 +12,7 @@ import (
 )
 
 // Version is that of everything which two processes say to each other.
-const Version = 4
+const Version = 5
 
 // MaxJobName limits the name of a job.
 const MaxJobName = 256

@@ -33,6 +33,7 @@ type message struct {
 	Providers []string `json:"providers,omitempty"`
 	Control   bool     `json:"control,omitempty"`
 	Data      []byte   `json:"data,omitempty"`
+	Rejoin    []byte   `json:"rejoin,omitempty"`
 	Wait      bool     `json:"wait,omitempty"`
 	Relay     bool     `json:"relay,omitempty"`
 

@@ -13,6 +13,14 @@ func (h *Host) Dial(ctx context.Context, to Target, control bool, party Party) e
 		return err
 	}
 	defer h.running.Done()
+	return h.dial(ctx, to, message{Providers: h.providers, Control: control, Data: party.Info}, func(b *bootstrap, theirs message) error {
+		b.Control, b.target = control, Target{Addrs: to.Addrs, Identity: theirs.Identity}
+		return b.establish(theirs, party)
+	})
+}
+
+// dial goes as far as the introductions, and leaves the rest to finish.
+func (h *Host) dial(ctx context.Context, to Target, intro message, finish func(b *bootstrap, theirs message) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(h.life, func() { cancel(context.Cause(h.life)) })()
@@ -31,8 +39,8 @@ func (h *Host) Dial(ctx context.Context, to Target, control bool, party Party) e
 	silence.Stop()
 	b.watchdog.Reset(h.timeout)
 
-	b.Control = control
-	theirs, err := b.swap(message{Step: stepIntro, Identity: h.Identity, Providers: h.providers, Control: control, Data: party.Info})
+	intro.Step, intro.Identity = stepIntro, h.Identity
+	theirs, err := b.swap(intro)
 	if err != nil {
 		return b.explain(err)
 	}
@@ -42,7 +50,7 @@ func (h *Host) Dial(ctx context.Context, to Target, control bool, party Party) e
 	if theirs.Error != "" {
 		return core.Errorf(core.ErrRefused, "it refused: %s", theirs.Error)
 	}
-	return b.explain(b.establish(theirs, party))
+	return b.explain(finish(b, theirs))
 }
 
 func errNoAnswer(limit time.Duration) error {

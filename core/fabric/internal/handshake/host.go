@@ -12,6 +12,7 @@
 //
 // The result is a [Route]. The bootstrap connection stays open beside its links, unless the provider
 // took it over. After a link has failed, [Session.Reconnect] takes steps 4 and 5 again on it.
+// If it has broken too, [Session.Redial] makes another.
 package handshake
 
 import (
@@ -53,6 +54,7 @@ type Host struct {
 	admitted  chan struct{} // has an element for each caller whose links are being made
 	logged    sync.Map      // the topics that are logged only once
 	tunnels   tunnels
+	sessions  sync.Map // those that a dialer may rejoin: a func(Rejoin) for each id
 
 	life    context.Context // ends at Stop
 	end     context.CancelCauseFunc

@@ -136,6 +136,10 @@ func (l *listener) serve(conn net.Conn, entry *list.Element) {
 }
 
 func (l *listener) introduce(b *bootstrap, theirs message) error {
+	if theirs.Rejoin != nil {
+		b.acceptRejoin(theirs)
+		return nil
+	}
 	party, err := l.accept(Caller{Info: theirs.Data, Control: theirs.Control})
 	if err != nil {
 		_ = b.send(message{Step: stepIntro, Error: fmt.Sprintf("%.2000s", err)})

@@ -38,7 +38,10 @@ type Session struct {
 	host   *Host
 	name   atomic.Pointer[string]
 	dialed bool
+	target Target // if it was
 	secret []byte
+
+	rejoinable bool // the host lists it
 
 	encrypted  bool
 	serverName string // the host that was dialled, which a certificate must be for

@@ -6,8 +6,9 @@
 //
 // Follow one fetch. The lender sends a message with a grant, which holds the memory but pins nothing.
 // The borrower calls [Window.Fetch]. If it maps the lender's pool, the driver just copies. Otherwise it
-// tries to pin the destination of each piece, and sends a Fetch frame, with the address and key if it
-// could. The lender then writes the piece with its device and says so, or streams it through the link.
+// tries to pin the destination of each piece. If the source was pinned already, its key has come with the grant, and
+// the borrower's device reads the piece. If not, the borrower sends a Fetch frame, with its own address and key if it has
+// them. The lender then writes the piece with its device and says so, or streams it through the link.
 // GPU memory that the link cannot reach goes through a bounce buffer. When the last piece has arrived the
 // transfer is reported, and once the borrower has released the window, a Release frame ends the grant.
 //
@@ -52,7 +53,7 @@ type Engine struct {
 	// a failover could lose its bytes, or a message on the first rail could overtake them.
 	acksPuts bool
 
-	// trustsWritten is true if a remote write on the first rail is safe once the link counts it as
+	// trustsWritten is true if a remote write is safe once the link counts it as
 	// written. Only then may a put use its grant's key, for which the peer sends no acknowledgement.
 	trustsWritten bool
 
@@ -64,9 +65,12 @@ type Engine struct {
 	retries  fifo[piece]  // to be moved again from their start
 	finished transferList // not yet reported
 
+	pinning pinState
+	pinner  sync.WaitGroup // runs while that is registering
+
 	noGPUCopy  bool   // the two processes cannot reach each other's GPUs
 	noPoolCopy bool   // the peer cannot map this process's pool
-	scratch    []byte // for the grants of one message, or one handle on GPU memory
+	scratch    []byte // for the grants of one message
 }
 
 // Init prepares an engine, before its connection.
@@ -93,7 +97,7 @@ func (e *Engine) Frame(r *channel.Rail, kind channel.Kind, f channel.Fields, bod
 	case channel.Revoke:
 		e.onRevoke(f[0])
 	case channel.Fetch:
-		return l.onFetch(request{extent: part, addr: f[3], key: f[4]})
+		return l.onFetch(request{extent: part, target: target{f[3], f[4]}})
 	case channel.Data, channel.Written, channel.GPUHandle, channel.Refused:
 		return l.onAnswer(kind, body, size)
 	case channel.Put:
@@ -112,6 +116,10 @@ func (e *Engine) Frame(r *channel.Rail, kind channel.Kind, f channel.Fields, bod
 		return l.onCopyPool(part, core.Place{Segment: f[3], Size: f[4], Offset: f[5]})
 	case channel.Copied:
 		return l.onCopied(f[0] != 0)
+	case channel.Returned:
+		return l.onReturned()
+	case channel.RailKey:
+		e.onRailKey(f[0], f[1], target{f[2], f[3]})
 	}
 	return nil
 }
@@ -125,6 +133,9 @@ func (e *Engine) Advance() (worked, idle bool) {
 		for _, l := range e.lanes {
 			worked = l.pump() || worked
 		}
+	}
+	if e.pinning == refused {
+		e.pinning = notPinning
 	}
 	if e.finished.first != nil {
 		e.report()
@@ -145,9 +156,11 @@ func (e *Engine) Detach() {
 	}
 	e.first, e.lanes = lane{engine: e, rail: &e.conn.First}, e.lanes[:1]
 	for i := range e.grants {
-		g := &e.grants[i]
-		pin{lease: g.lease}.release()
-		g.lease, g.exposed = nil, false
+		e.grants[i].endLeases()
+		e.grants[i].exposed = false
+	}
+	for i := range e.windows {
+		e.windows[i].targets = [core.MaxRails]target{}
 	}
 }
 

@@ -67,8 +67,7 @@ func (g *Grant) Active() bool { return g.open.Load() }
 // Revoke ends the grant now, if it has not ended. The caller's own memory is then
 // out of the peer's reach. Pool memory may not be, and the result is then true:
 // its contents are not to be trusted, and once freed it is not reused until the
-// peer acknowledges or exits. A source on a GPU may still be read by a peer on the
-// same host, until that peer sees the revocation.
+// peer acknowledges or exits.
 func (g *Grant) Revoke() (quarantined bool) {
 	g.revoke(errRevokedHere)
 	return g.quarantined
@@ -104,7 +103,15 @@ type grant struct {
 	used     bool
 	writable bool
 	exposed  bool // the peer can reach it without this process
-	pin           // the hold on pool memory, and a lease if the descriptor has a key
+	hold     core.Hold
+	leases   [core.MaxRails]core.Lease // for each rail whose key the peer has been given
+}
+
+func (g *grant) endLeases() {
+	for i := 0; i < len(g.leases) && g.leases[i] != nil; i++ {
+		g.leases[i].Release()
+		g.leases[i] = nil
+	}
 }
 
 // A descriptor is a grant as it crosses the link.
@@ -121,6 +128,7 @@ const (
 	flagMapped
 	flagKeyed
 	flagGPU
+	flagSameKey // shifted by a rail's index less one: the key holds on that rail too
 )
 
 var le = binary.LittleEndian
@@ -157,7 +165,40 @@ func (e *Engine) Enqueue(header, payload []byte, grants []*Grant) error {
 		}
 		e.scratch = d.append(e.scratch)
 	}
-	return e.conn.Enqueue(header, payload, e.scratch)
+	err := e.conn.Enqueue(header, payload, e.scratch)
+	for _, g := range grants {
+		entry := &e.grants[g.slot]
+		for i := 1; i < len(entry.leases) && entry.leases[i] != nil; i++ {
+			if at := entry.target(i); at != entry.target(0) {
+				e.conn.First.Queue(channel.RailKey, uint64(g.slot), uint64(i), at.addr, at.key)
+			}
+		}
+	}
+	return err
+}
+
+func (g *grant) target(rail int) target { return pin{lease: g.leases[rail]}.target(g.mem) }
+
+// giveKeys lets the peer's device reach a grant unasked, on the rails where its memory is pinned already.
+func (e *Engine) giveKeys(g *grant, d *descriptor) {
+	c := e.conn
+	if c.First.Writer == nil || c.First.Remote == nil && !(g.writable && g.hold.Pooled()) {
+		return
+	}
+	for i, r := range c.Rails {
+		if i > 0 && (r.Remote == nil || g.size < stripeFrom) {
+			break
+		}
+		if g.leases[i] = g.hold.Pinned(r.Writer.Registrar(), g.mem); g.leases[i] == nil {
+			break
+		}
+		switch at := g.target(i); {
+		case i == 0:
+			d.flags, d.where, g.exposed = d.flags|flagKeyed, [3]uint64{at.addr, at.key, c.Epoch()}, true
+		case at == g.target(0):
+			d.flags |= flagSameKey << (i - 1)
+		}
+	}
 }
 
 func (e *Engine) openGrant(g *Grant) (descriptor, error) {
@@ -173,7 +214,7 @@ func (e *Engine) openGrant(g *Grant) (descriptor, error) {
 	if err != nil {
 		return descriptor{}, fmt.Errorf("lend %d bytes to %s: %w", len(g.Memory), c.Session, err)
 	}
-	entry := grant{user: g, mem: g.Memory, gpu: core.GPUOf(hold), size: uint64(len(g.Memory)), used: true, writable: g.Writable, pin: pin{hold: hold}}
+	entry := grant{user: g, mem: g.Memory, gpu: core.GPUOf(hold), size: uint64(len(g.Memory)), used: true, writable: g.Writable, hold: hold}
 	d := descriptor{size: entry.size}
 	if g.Writable {
 		d.flags |= flagWritable
@@ -189,15 +230,11 @@ func (e *Engine) openGrant(g *Grant) (descriptor, error) {
 		d.where, entry.exposed = [3]uint64{at.Segment, at.Size, at.Offset}, true
 	case g.Writable:
 		d.flags |= flagPinnable
-		// A key would expose a caller's own memory for as long as the peer takes to begin.
-		if writer := c.First.Writer; writer != nil && hold.Pooled() && g.Landed == nil {
-			entry.lease = hold.Pinned(writer.Registrar(), entry.mem)
+		if g.Landed == nil {
+			e.giveKeys(&entry, &d)
 		}
-		if entry.lease != nil {
-			d.flags |= flagKeyed
-			addr, key := entry.target(entry.mem)
-			d.where, entry.exposed = [3]uint64{addr, key, c.Epoch()}, true
-		}
+	default:
+		e.giveKeys(&entry, &d)
 	}
 	if last := len(e.freeSlots) - 1; last >= 0 {
 		d.slot, e.freeSlots = e.freeSlots[last], e.freeSlots[:last]
@@ -247,17 +284,21 @@ func (e *Engine) records(slot uint64) bool {
 }
 
 func (e *Engine) endGrant(slot uint32, err error) {
-	e.grants[slot].release()
+	e.grants[slot].endLeases()
+	pin{hold: e.grants[slot].hold}.release()
 	e.withdraw(slot, err)
 	e.grants[slot] = grant{}
 	e.freeSlots = append(e.freeSlots, slot)
 }
 
 // TakeMapped implements [channel.Transfers].
-func (e *Engine) TakeMapped() (holds []core.Hold) {
+func (e *Engine) TakeMapped() (holds []func()) {
+	for loans := &e.first.loans; loans.len() > 0; {
+		holds = append(holds, loans.pop().Release)
+	}
 	for i := range e.grants {
 		if g := &e.grants[i]; g.exposed && e.conn.Mapper != nil {
-			holds = append(holds, g.hold)
+			holds = append(holds, g.hold.Release)
 			g.hold = nil
 			if g.user != nil {
 				g.user.quarantined = !e.conn.PeerClosed()
@@ -272,8 +313,8 @@ func (e *Engine) onRelease(slot uint64) error {
 		return channel.Violation("a release of grant %d, which is not open", slot)
 	}
 	// If the descriptor had a key, the peer's device has written pieces that no frame announced.
-	if g := &e.grants[slot]; g.lease != nil {
-		if err := e.completeWrite(g.pin, g.mem, g.gpu); err != nil {
+	if g := &e.grants[slot]; g.writable && g.leases[0] != nil {
+		if err := e.completeWrite(pin{}, g.mem, g.gpu); err != nil {
 			return err
 		}
 	}

@@ -21,17 +21,20 @@ type lane struct {
 
 	// These are pieces of this side's transfers, on the peer's grants.
 	fetches fifo[piece] // asked for
+	reads   fifo[piece] // fetches that wait for room in the device's queue
 	puts    fifo[piece] // waiting for a key or for the link
 	sent    fifo[piece] // puts that may not have landed yet
 	copies  fifo[piece] // puts that the peer copies by itself
 	load    int         // the bytes in all of these, and in writes
 
 	// These are pieces of the peer's transfers, on this side's grants.
-	requests  fifo[request]
-	keys      fifo[key]
-	serveNext bool // alternates, so that requests and puts share the link
+	requests    fifo[request]
+	keyRequests fifo[extent]
+	keys        fifo[key]
+	loans       fifo[core.Shared] // that the peer has handles on
+	serveNext   bool              // alternates, so that requests and puts share the link
 
-	writes  fifo[piece] // remote writes that the device has not finished
+	writes  fifo[piece] // remote writes and reads that the device has not finished
 	written uint64
 
 	body     bodyKind // what the rail is streaming out
@@ -50,12 +53,12 @@ const (
 
 // idle is true if only a frame from the peer can lead to more work.
 func (l *lane) idle() bool {
-	return l.body == noBody && l.puts.len() == 0 && l.requests.len() == 0 && l.writes.len() == 0
+	return l.body == noBody && l.puts.len() == 0 && l.reads.len() == 0 && l.requests.len() == 0 && l.keyRequests.len() == 0 && l.writes.len() == 0
 }
 
 // pieces lists the queues that hold this side's transfers.
-func (l *lane) pieces() [5]*fifo[piece] {
-	return [...]*fifo[piece]{&l.fetches, &l.writes, &l.sent, &l.copies, &l.puts}
+func (l *lane) pieces() [6]*fifo[piece] {
+	return [...]*fifo[piece]{&l.fetches, &l.reads, &l.writes, &l.sent, &l.copies, &l.puts}
 }
 
 // laneFor returns the lane with the least to do, or nil if none has credit.
@@ -68,9 +71,12 @@ func (e *Engine) laneFor(size int, t *Transfer) (best *lane) {
 		lanes = lanes[:1]
 	}
 	for _, l := range lanes {
-		used := l.fetches.len()
+		used := l.fetches.len() + l.reads.len()
 		if t.write {
 			used = l.puts.len() + l.sent.len() + l.copies.len()
+		}
+		if t.gpu != nil {
+			used += l.writes.len()
 		}
 		if used < most && (best == nil || l.load < best.load) {
 			best = l
@@ -87,7 +93,13 @@ func (l *lane) pump() (worked bool) {
 	}
 	for l.writes.len() > 0 && l.written < r.Writer.Written() {
 		l.written++
-		e.endPiece(l.writes.pop(), nil)
+		l.endRemote(l.writes.pop())
+		worked = true
+	}
+	for l.keyRequests.len() > 0 && e.conn.Up() && l.serveKeyRequest() {
+		worked = true
+	}
+	for l.reads.len() > 0 && e.conn.Up() && l.sendRead() {
 		worked = true
 	}
 	for streamed := 0; e.conn.Err() == nil && e.conn.Up(); {
@@ -143,22 +155,49 @@ func (l *lane) stream(mem []byte, gpu core.GPU, kind channel.Kind, fields ...uin
 }
 
 // writeRemote has the device write a piece, and reports whether that has started. The caller then adds to writes.
-func (l *lane) writeRemote(p *pin, mem []byte, gpu core.GPU, addr, key uint64) bool {
-	e := l.engine
+// The notice, unless it is 0, is a frame with no fields that follows the piece.
+func (l *lane) writeRemote(p *pin, mem []byte, gpu core.GPU, to target, notice channel.Kind) (started bool) {
+	e, r := l.engine, l.rail
 	// Frames about earlier pieces go first, so that their receiver can start on them.
-	l.rail.Flush()
+	r.Flush()
 	if !e.conn.Up() || e.prepareWrite(p, mem, gpu) != nil {
 		return false
 	}
-	started, err := l.rail.Writer.WriteRemote(p.pinned(mem), p.lease.Keys().Local, addr, key)
+	op := core.Remote{Mem: p.pinned(mem), Local: p.lease.Keys().Local, Addr: to.addr, Remote: to.key}
+	var err error
+	if r.Remote == nil {
+		started, err = r.Writer.WriteRemote(op.Mem, op.Local, op.Addr, op.Remote)
+	} else {
+		if r.Backlog() == 0 {
+			op.Notice, notice = uint8(notice), 0
+		}
+		started, err = r.Remote.Queue(op)
+	}
 	if err != nil {
 		e.conn.LinkFailed(err)
 		return false
 	}
 	if started {
 		e.node.counters.direct.Add(int64(len(mem)))
+		if notice != 0 {
+			r.Queue(notice)
+		}
 	}
 	return started
+}
+
+// endRemote ends a piece that the device has finished.
+func (l *lane) endRemote(pc piece) {
+	e := l.engine
+	var err error
+	switch pc.step {
+	case placing:
+		l.rail.Wrote()
+	case reading:
+		err = e.completeWrite(pc.pin, pc.mem, pc.gpu)
+		e.node.counters.direct.Add(int64(pc.size))
+	}
+	e.endPiece(pc, err)
 }
 
 // A landing is where the body of a streamed piece goes.

@@ -17,11 +17,11 @@ type piece struct {
 	gpu      core.GPU // that mem lies on, or nil
 	size     int
 	pin
-	lane      *lane // that counts it in its load
-	slot      uint32
-	step      putStep
-	offset    int
-	addr, key uint64 // where a remote write goes; addr is 0 if there is none
+	lane   *lane // that counts it in its load
+	slot   uint32
+	step   step
+	offset int
+	target // of a remote write or read
 }
 
 func (pc *piece) unconfirmed() {
@@ -30,14 +30,16 @@ func (pc *piece) unconfirmed() {
 	}
 }
 
-// A putStep is what a piece of a write has asked of the peer.
-type putStep uint8
+// A step is what a piece has asked of the peer, or does without asking.
+type step uint8
 
 const (
-	nothingAsked putStep = iota
-	awaitingKey          // a KeyRequest has no answer yet
-	holdingKey           // the key has come, and must be returned
-	copyingPool          // the peer copies the piece out of this process's pool
+	nothingAsked step = iota
+	awaitingKey       // a KeyRequest has no answer yet
+	holdingKey        // the key has come, and must be returned
+	copyingPool       // the peer copies the piece out of this process's pool
+	placing           // the device writes it with its grant's key, and a Placed frame follows
+	reading           // the device reads it with its grant's key
 )
 
 // heavyCopy is the size from which a copy takes so long that reading the clock after it costs nothing noticeable.
@@ -48,8 +50,8 @@ func (e *Engine) startPieces() (worked bool) {
 	for ; e.retries.len() > 0; worked = true {
 		if pc := e.retries.at(0); pc.transfer == nil {
 			e.endPiece(e.retries.pop(), nil)
-		} else if l := e.laneFor(pc.size, pc.transfer); l != nil {
-			l.start(e.retries.pop())
+		} else if e.start(*pc) {
+			e.retries.pop()
 		} else {
 			return worked
 		}
@@ -78,13 +80,11 @@ func (e *Engine) startPieces() (worked bool) {
 			}
 			e.node.counters.mapped.Add(int64(len(mem)))
 		default:
-			l := e.laneFor(len(mem), t)
-			if l == nil {
+			if !e.start(piece{transfer: t, mem: mem, gpu: t.gpu, size: len(mem), slot: t.slot, offset: t.offset}) {
 				return worked
 			}
 			t.pieces++
 			w.users++
-			l.start(piece{transfer: t, mem: mem, gpu: t.gpu, size: len(mem), slot: t.slot, offset: t.offset})
 		}
 		t.rest, t.offset = t.rest[len(mem):], t.offset+len(mem)
 		if len(t.rest) == 0 {
@@ -97,18 +97,31 @@ func (e *Engine) startPieces() (worked bool) {
 	return worked
 }
 
-func (l *lane) start(pc piece) {
-	l.engine.node.Loop.MarkHeavy()
+// start gives a piece to a lane, unless it must wait for credit or for a registration.
+func (e *Engine) start(pc piece) bool {
+	l, w := e.laneFor(pc.size, pc.transfer), &e.windows[pc.slot]
+	wait := l == nil
+	if !wait && (!pc.transfer.write || w.flags&flagPinnable != 0) {
+		pc.pin, wait = l.pin(pc.mem, pc.gpu)
+	}
+	if wait {
+		return false
+	}
+	if lent := w.targets[l.rail.Index]; lent.addr != 0 && pc.lease != nil {
+		pc.target = target{lent.addr + uint64(pc.offset), lent.key}
+	}
+	e.node.Loop.MarkHeavy()
 	pc.lane = l
 	l.load += pc.size
 	if l.rail.Index > 0 {
-		l.engine.node.counters.striped.Add(int64(pc.size))
+		e.node.counters.striped.Add(int64(pc.size))
 	}
 	if pc.transfer.write {
 		l.startPut(pc)
 	} else {
 		l.startFetch(pc)
 	}
+	return true
 }
 
 func (e *Engine) endPiece(pc piece, err error) {
@@ -138,14 +151,34 @@ func (e *Engine) retry(pc piece) {
 }
 
 func (l *lane) startFetch(pc piece) {
-	pc.pin = l.pin(pc.mem, pc.gpu)
-	if pc.lease != nil {
-		pc.addr, pc.key = pc.target(pc.mem)
-	} else if l.engine.betweenGPUs(&pc) {
+	switch {
+	case pc.addr != 0 && l.rail.Remote != nil:
+		pc.step = reading
+		l.reads.push(pc)
+		return
+	case pc.lease != nil:
+		pc.target = pc.pin.target(pc.mem)
+	case l.engine.betweenGPUs(&pc):
 		pc.key = acceptsHandle
 	}
 	l.fetches.push(pc)
 	l.rail.Queue(channel.Fetch, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), pc.addr, pc.key)
+}
+
+// sendRead has the device read the oldest piece that waits for it, and reports whether it could.
+func (l *lane) sendRead() bool {
+	e, pc := l.engine, l.reads.at(0)
+	if pc.transfer == nil || e.windows[pc.slot].state == windowRevoked {
+		e.endPiece(l.reads.pop(), e.errRevoked())
+		return true
+	}
+	queued, err := l.rail.Remote.Queue(core.Remote{Mem: pc.pinned(pc.mem), Local: pc.lease.Keys().Local, Addr: pc.addr, Remote: pc.key, Read: true})
+	if err != nil {
+		e.conn.LinkFailed(err)
+	} else if queued {
+		l.writes.push(l.reads.pop())
+	}
+	return queued && err == nil
 }
 
 // onAnswer takes the answer to the oldest fetch.
@@ -167,7 +200,7 @@ func (l *lane) onAnswer(kind channel.Kind, body []byte, size int) error {
 		l.landing = landing{mem: pc.mem, gpu: pc.gpu, fetch: true}
 		e.node.counters.streamed.Add(int64(size))
 	case kind == channel.GPUHandle && pc.addr == 0 && pc.key == acceptsHandle:
-		done, err := e.copyFromHandle(pc.mem, pc.gpu, body)
+		done, err := l.copyFromHandle(pc.mem, pc.gpu, body)
 		if err != nil {
 			return err
 		}
@@ -179,16 +212,12 @@ func (l *lane) onAnswer(kind channel.Kind, body []byte, size int) error {
 }
 
 func (l *lane) startPut(pc piece) {
-	w := &l.engine.windows[pc.slot]
-	if w.flags&flagPinnable != 0 {
-		pc.pin = l.pin(pc.mem, pc.gpu)
-	}
-	switch {
-	case pc.lease == nil:
-	case w.flags&flagKeyed != 0 && l.rail.Index == 0 && l.engine.trustsWritten && w.where[2] == l.engine.conn.Epoch():
-		pc.addr, pc.key = w.where[0]+uint64(pc.offset), w.where[1]
+	switch keyed := pc.addr != 0 && l.engine.trustsWritten; {
+	case pc.lease == nil || keyed && l.rail.Index == 0:
+	case keyed && l.rail.Remote != nil:
+		pc.step = placing
 	default:
-		pc.step = awaitingKey
+		pc.step, pc.target = awaitingKey, target{}
 		l.rail.Queue(channel.KeyRequest, uint64(pc.slot), uint64(pc.offset), uint64(pc.size))
 	}
 	l.puts.push(pc)
@@ -210,10 +239,18 @@ func (l *lane) onKey(addr, key uint64) error {
 // sendPut sends the oldest put, and reports whether it could.
 func (l *lane) sendPut() bool {
 	e, pc := l.engine, l.puts.at(0)
-	hasKey := pc.step == holdingKey
+	hasKey, notice := pc.step == holdingKey, channel.Kind(0)
+	if hasKey {
+		notice = channel.KeyReturn
+	} else if pc.step == placing {
+		notice = channel.Placed
+	}
 	switch {
 	case pc.transfer == nil || e.windows[pc.slot].state == windowRevoked:
 		e.endPiece(*pc, e.errRevoked())
+		if hasKey {
+			l.rail.Queue(channel.KeyReturn)
+		}
 		if hasKey && e.acksPuts {
 			l.sent.push(piece{})
 		}
@@ -225,7 +262,7 @@ func (l *lane) sendPut() bool {
 		}
 		l.sent.push(*pc)
 		l.body = bodyOfPut
-	case !l.writeRemote(&pc.pin, pc.mem, pc.gpu, pc.addr, pc.key):
+	case !l.writeRemote(&pc.pin, pc.mem, pc.gpu, pc.target, notice):
 		return false
 	case hasKey && e.acksPuts:
 		l.writes.push(piece{})
@@ -237,9 +274,6 @@ func (l *lane) sendPut() bool {
 		l.writes.push(*pc)
 	}
 	l.puts.pop()
-	if hasKey {
-		l.rail.Queue(channel.KeyReturn)
-	}
 	return true
 }
 

@@ -35,63 +35,100 @@ func (p pin) pinned(mem []byte) []byte {
 	return mem
 }
 
-// target gives the address and the key under which a peer's device writes to mem.
-func (p pin) target(mem []byte) (addr, key uint64) {
+// A target is how a peer's device reaches some memory. Its address is 0 if it cannot.
+type target struct{ addr, key uint64 }
+
+func (p pin) target(mem []byte) target {
 	keys := p.lease.Keys()
-	return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(p.pinned(mem))))) + keys.Shift, keys.Remote
+	return target{uint64(uintptr(unsafe.Pointer(unsafe.SliceData(p.pinned(mem))))) + keys.Shift, keys.Remote}
 }
 
 // pooled is true if the memory under a hold can be kept in quarantine.
 func pooled(hold core.Hold) bool { return hold != nil && hold.Pooled() }
 
-// pin lets the lane's device move a piece, by pinning its memory or, failing that
-// for GPU memory, a bounce buffer. It returns the zero pin if the piece has to be streamed.
-func (l *lane) pin(mem []byte, gpu core.GPU) pin {
+// pin lets the lane's device move a piece, by pinning its memory or, failing that for GPU memory, a bounce buffer.
+// It returns the zero pin if the piece has to be streamed. With wait, the caller asks again in a later pass.
+func (l *lane) pin(mem []byte, gpu core.GPU) (p pin, wait bool) {
 	if l.rail.Writer == nil {
-		return pin{}
+		return pin{}, false
 	}
-	p := l.pinDirectly(mem)
-	if p.lease != nil || gpu == nil || mem == nil {
-		return p
+	if p, wait = l.pinDirectly(mem); p.lease != nil || wait || gpu == nil || mem == nil {
+		return p, wait
 	}
 	return l.pinBounce(l.engine.node.takeBounce(gpu, false), len(mem))
 }
 
 // pinAside is pin for a piece that the device may not write where it lies. It prefers a bounce buffer on the piece's own GPU.
-func (l *lane) pinAside(mem []byte, gpu core.GPU) pin {
+func (l *lane) pinAside(mem []byte, gpu core.GPU) (p pin, wait bool) {
 	// A small piece is copied as often if it is streamed, and then takes no buffer.
 	if l.rail.Writer == nil || len(mem) < minPoolCopy {
-		return pin{}
+		return pin{}, false
 	}
 	if gpu != nil {
-		if p := l.pinBounce(l.engine.node.takeBounce(gpu, true), len(mem)); p.lease != nil {
-			return p
+		if p, wait = l.pinBounce(l.engine.node.takeBounce(gpu, true), len(mem)); p.lease != nil || wait {
+			return p, wait
 		}
 	}
 	return l.pinBounce(l.engine.node.takeBounce(gpu, false), len(mem))
 }
 
-func (l *lane) pinBounce(b *bounce, n int) (p pin) {
+func (l *lane) pinBounce(b *bounce, n int) (p pin, wait bool) {
 	if b != nil {
-		p = l.pinDirectly(b.mem[:n])
+		p, wait = l.pinDirectly(b.mem[:n])
 	}
 	if p.lease == nil {
 		b.release()
-		return pin{}
+		return pin{}, wait
 	}
 	p.bounce = b
-	return p
+	return p, false
 }
 
-func (l *lane) pinDirectly(mem []byte) pin {
-	hold, _ := l.engine.node.Allocator.Hold(mem)
+func (l *lane) pinDirectly(mem []byte) (p pin, wait bool) {
+	e, registrar := l.engine, l.rail.Writer.Registrar()
+	hold, _ := e.node.Allocator.Hold(mem)
 	if hold == nil {
-		return pin{}
+		return pin{}, false
 	}
-	lease := hold.Pin(l.rail.Writer.Registrar(), mem)
-	if lease == nil {
+	lease, pinnable := hold.Lease(registrar, mem)
+	switch {
+	case lease != nil:
+		return pin{hold: hold, lease: lease}, false
+	case pinnable && e.pinning == notPinning:
+		e.register(hold, registrar, mem)
+	default:
 		hold.Release()
-		return pin{}
 	}
-	return pin{hold: hold, lease: lease}
+	return pin{}, pinnable && e.pinning == registering
 }
+
+// A registration takes milliseconds, so it runs beside the driver, and only the pieces that need it wait.
+type pinState uint8
+
+const (
+	notPinning  pinState = iota
+	registering          // one is under way
+	refused              // it has just failed, so this pass streams what is not pinned
+)
+
+// register takes over the hold.
+func (e *Engine) register(hold core.Hold, registrar core.Registrar, mem []byte) {
+	e.pinning = registering
+	e.pinner.Go(func() {
+		next, lease := refused, hold.Pin(registrar, mem)
+		if lease != nil {
+			next = notPinning
+		}
+		pin{hold: hold, lease: lease}.release()
+		e.node.Loop.Post(func() {
+			e.conn.Lock()
+			defer e.conn.Unlock()
+			e.pinning = next
+			e.conn.Schedule()
+		})
+		e.node.Loop.Wake()
+	})
+}
+
+// Quiesce implements [channel.Transfers].
+func (e *Engine) Quiesce() { e.pinner.Wait() }

@@ -7,7 +7,7 @@ import (
 	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
 )
 
-// Between two GPUs of one host, the source's process sends a handle on its memory, and the destination's
+// Between two GPUs of one host, the source's process sends a handle on a copy of the piece, and the destination's
 // process copies. So no process ever writes another's GPU memory, which could not be revoked. Pool memory
 // is written into a peer's own memory in the same way, which takes one copy where the link would take two.
 
@@ -29,18 +29,23 @@ func (e *Engine) betweenGPUs(pc *piece) bool {
 // sendHandle queues a frame whose body is a handle on mem, and reports whether it could.
 func (l *lane) sendHandle(mem []byte, gpu core.GPU, kind channel.Kind, fields ...uint64) bool {
 	e := l.engine
-	var err error
-	if e.scratch, err = gpu.Share(e.scratch[:0], mem); err != nil {
+	loan, err := gpu.Share(mem)
+	if errors.Is(err, core.ErrUnavailable) {
 		e.warn(&e.node.warnedGPU, noGPUCopyWarning, err)
+	}
+	if loan == nil { // If the GPU has failed, streaming the piece reports that.
 		return false
 	}
-	l.rail.QueueBody(e.scratch, kind, fields...)
+	l.loans.push(loan)
+	l.rail.QueueBody(loan.Handle(), kind, fields...)
 	l.rail.Spill()
 	return true
 }
 
 // copyFromHandle returns false if the source is out of reach. mem is nil if the piece is no longer wanted.
-func (e *Engine) copyFromHandle(mem []byte, gpu core.GPU, handle []byte) (done bool, err error) {
+func (l *lane) copyFromHandle(mem []byte, gpu core.GPU, handle []byte) (done bool, err error) {
+	e := l.engine
+	defer l.rail.Queue(channel.Returned)
 	if mem == nil {
 		return true, nil
 	}
@@ -51,6 +56,14 @@ func (e *Engine) copyFromHandle(mem []byte, gpu core.GPU, handle []byte) (done b
 	e.node.counters.shared.Add(int64(len(mem)))
 	e.node.Loop.MarkHeavy()
 	return true, err
+}
+
+func (l *lane) onReturned() error {
+	if l.loans.len() == 0 {
+		return channel.Violation("back a handle that it did not have")
+	}
+	l.loans.pop().Release()
+	return nil
 }
 
 // askToCopy asks the peer to copy a piece of a write by itself, and reports whether it could.
@@ -80,7 +93,7 @@ func (l *lane) onCopyGPU(x extent, handle []byte) error {
 	if gpu == nil || e.conn.Mapper == nil {
 		return channel.Violation("a handle for memory that is on no GPU of its host")
 	}
-	done, err := e.copyFromHandle(mem, gpu, handle)
+	done, err := l.copyFromHandle(mem, gpu, handle)
 	switch {
 	case err != nil:
 	case done:

@@ -49,27 +49,41 @@ type key struct {
 }
 
 func (l *lane) onKeyRequest(x extent) error {
-	mem, gpu, err := l.engine.granted(x, true)
-	if err != nil {
-		return err
-	}
-	if l.keys.len() == credit {
+	if l.keyRequests.len()+l.keys.len() == credit {
 		return channel.Violation("a request for more than %d keys", credit)
 	}
-	var addr, remote uint64
-	var p pin
-	if l.engine.records(x.slot) {
-		p = l.pinAside(mem, gpu)
-	} else {
-		p = l.pin(mem, gpu)
-	}
-	if p.lease != nil {
-		l.engine.expose(x.slot, p)
-		l.keys.push(key{p, uint32(x.slot), x.offset, mem, gpu})
-		addr, remote = p.target(mem)
-	}
-	l.rail.Queue(channel.Key, addr, remote)
+	l.keyRequests.push(x)
+	l.engine.conn.Schedule()
 	return nil
+}
+
+// serveKeyRequest answers the oldest, and reports whether it could.
+func (l *lane) serveKeyRequest() bool {
+	e, x := l.engine, *l.keyRequests.at(0)
+	mem, gpu, err := e.granted(x, true)
+	if err != nil {
+		e.conn.Abort(err)
+		return false
+	}
+	var p pin
+	var wait bool
+	if e.records(x.slot) {
+		p, wait = l.pinAside(mem, gpu)
+	} else {
+		p, wait = l.pin(mem, gpu)
+	}
+	if wait {
+		return false
+	}
+	var at target
+	if p.lease != nil {
+		e.expose(x.slot, p)
+		l.keys.push(key{p, uint32(x.slot), x.offset, mem, gpu})
+		at = p.target(mem)
+	}
+	l.keyRequests.pop()
+	l.rail.Queue(channel.Key, at.addr, at.key)
+	return true
 }
 
 func (l *lane) onKeyReturn() error {
@@ -95,8 +109,8 @@ func (e *Engine) expose(slot uint64, under pin) {
 // A request is the peer's fetch of one piece.
 type request struct {
 	extent
-	addr, key uint64
-	bounced   pin // a bounce buffer that is kept while the device's queue is full
+	target
+	bounced pin // a bounce buffer that is kept while the device's queue is full
 }
 
 func (l *lane) onFetch(r request) error {
@@ -119,11 +133,13 @@ func (l *lane) serveRequest() bool {
 	if gpu != nil && l.writes.len() >= gpuCredit {
 		return false
 	}
-	p := r.bounced
+	p, wait := r.bounced, false
 	if p.bounce == nil && r.addr != 0 {
-		p = l.pin(mem, gpu)
+		p, wait = l.pin(mem, gpu)
 	}
 	switch {
+	case wait:
+		return false
 	case mem == nil:
 		p.release()
 		l.rail.Queue(channel.Refused)
@@ -133,10 +149,9 @@ func (l *lane) serveRequest() bool {
 			return false
 		}
 		l.body, l.bodySlot = bodyOfGrant, uint32(r.slot)
-	case l.writeRemote(&p, mem, gpu, r.addr, r.key):
+	case l.writeRemote(&p, mem, gpu, r.target, channel.Written):
 		e.expose(r.slot, p)
 		l.writes.push(piece{pin: p})
-		l.rail.Queue(channel.Written)
 	case p.bounce != nil:
 		r.bounced = p
 		return false

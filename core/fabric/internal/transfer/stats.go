@@ -7,9 +7,9 @@ import "sync/atomic"
 type Stats struct {
 	Borrowed int64 // used where they lay in a peer's memory
 	Mapped   int64 // copied once, to or from a peer's memory
-	Direct   int64 // written by the device, with no copy
+	Direct   int64 // written or read by the device, with no copy
 	Streamed int64 // sent or received through the link, with one copy on this side
-	Shared   int64 // copied once, from a peer's GPU to one of this process
+	Shared   int64 // copied from a peer's GPU to one of this process
 
 	Staged   int64 // of Direct and Streamed: copied through a bounce buffer as well
 	Recopied int64 // of Streamed: read ahead with their frame's head, and so copied twice

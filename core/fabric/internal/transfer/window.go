@@ -23,6 +23,7 @@ type Window struct {
 type window struct {
 	descriptor
 	mapped     []byte
+	targets    [core.MaxRails]target // of its start, on each rail
 	generation uint32
 	state      windowState
 	users      int // transfers, pieces and holds; the peer gets its Release frame only when there is none
@@ -207,6 +208,11 @@ func (e *Engine) OpenWindows(windows []Window, descriptors []byte) ([]Window, er
 		if d.flags&flagMapped != 0 && e.conn.Mapper != nil {
 			entry.mapped = e.mapPeer(core.Place{Segment: d.where[0], Size: d.where[1], Offset: d.where[2]}, d.size)
 		}
+		for i := 0; d.flags&flagKeyed != 0 && d.where[2] == e.conn.Epoch() && i < len(entry.targets); i++ {
+			if i == 0 || d.flags&(flagSameKey<<(i-1)) != 0 {
+				entry.targets[i] = target{d.where[0], d.where[1]}
+			}
+		}
 		windows = append(windows, Window{
 			engine: e, size: int(d.size), slot: d.slot, generation: entry.generation,
 			writable: d.flags&flagWritable != 0, mapped: entry.mapped != nil,
@@ -223,6 +229,13 @@ func (e *Engine) mapPeer(at core.Place, size uint64) []byte {
 		return nil
 	}
 	return mem
+}
+
+// onRailKey finds no window if it has been released already.
+func (e *Engine) onRailKey(slot, rail uint64, at target) {
+	if slot < uint64(len(e.windows)) && rail < core.MaxRails && e.windows[slot].state != windowFree {
+		e.windows[slot].targets[rail] = at
+	}
 }
 
 // onRevoke finds no window if the revocation crossed the release.

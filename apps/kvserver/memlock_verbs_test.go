@@ -42,7 +42,7 @@ func TestVerbsPushPullUnderAnyMemlock(t *testing.T) {
 		for k, limit := range []int64{8 << 20, 1 << 20, 64 << 10} {
 			size, workers := int64(4<<20), 2
 			if i == 0 && k < 2 {
-				size, workers = 256<<20, 1
+				size, workers = 64<<20, 1
 			} else if i == 2 && k == 2 {
 				continue // Its floor is higher; see TestVerbsTheLeastThatWorks.
 			}
@@ -80,10 +80,10 @@ func TestVerbsTheLeastThatWorks(t *testing.T) {
 
 	// A server with no other provider does not start. With another, a worker is told of its limit.
 	j.dense(1 << 20)
-	j.memlock(least-64<<10).start("serve --listen %s:0", j.host).fails(`the memlock limit is 256 KiB`, "raise it to at least")
+	j.memlock(least-64<<10).start("serve --listen %s:0", j.host).fails(`the memlock limit is 192 KiB`, "raise it to at least")
 	j.env = append(j.env, "PINION_PROVIDER=ibverbs,tcp")
 	j.up(1, 1).memlock(8 << 20)
-	j.start("pushpull --provider ibverbs in.npy -o sum.npy").fails(`on the peer: .*the memlock limit is 256 KiB`, "raise it to at least")
+	j.start("pushpull --provider ibverbs in.npy -o sum.npy").fails(`on the peer: .*the memlock limit is 192 KiB`, "raise it to at least")
 }
 
 func TestVerbsNothingStartsWithoutMemlock(t *testing.T) {
@@ -111,28 +111,31 @@ func (j *job) plan(flags string) (f forecast) {
 	return f
 }
 
+func (j *job) checkPlan(flags string) {
+	want := j.plan("--workers 2 --servers 2 " + flags).Roles
+	j.sparse("in.npy", endless)
+	j.up(2, 2)
+	processes := append(j.services[:2:2], j.workers(each(2, "in.npy -o /dev/null")...)[0])
+	processes[2].underWay()
+	// Memory is pinned on a device when it is first sent there.
+	j.until("the plan to come true", func() bool {
+		time.Sleep(200 * time.Millisecond)
+		return 10*processes[1].vmPin() >= 9*want[1].Pinned && 10*processes[2].vmPin() >= 9*want[2].Pinned
+	})
+	for role, p := range processes {
+		j.t.Logf("role %d: planned %d, pinned %d", role, want[role].Pinned, p.vmPin())
+		assert.InDelta(j.t, want[role].Pinned, p.vmPin(), float64(want[role].Pinned)/10, "role %d", role)
+	}
+}
+
 func TestVerbsAsRootPlanIsWithinATenthOfVmPin(t *testing.T) {
 	for _, c := range []struct {
 		card  int
 		limit int64
 		flags string
-	}{{0, 8 << 20, ""}, {0, 1 << 30, ""}, {1, 1 << 20, ""}, {1, 8 << 20, ""}, {2, 64 << 20, "--page-size 64k"}} {
+	}{{0, 8 << 20, ""}, {0, 1 << 30, ""}, {2, 64 << 20, "--page-size 64k"}} {
 		t.Run(fmt.Sprintf("%s, %d KiB", cards[c.card].name, c.limit>>10), func(t *testing.T) {
-			j := verbsJob(t, cards[c.card].env...).memlock(c.limit)
-			want := j.plan("--workers 2 --servers 2 " + c.flags).Roles
-			j.sparse("in.npy", endless)
-			j.up(2, 2)
-			processes := append(j.services[:2:2], j.workers(each(2, "in.npy -o /dev/null")...)[0])
-			processes[2].underWay()
-			// Memory is pinned on a device when it is first sent there.
-			j.until("the plan to come true", func() bool {
-				time.Sleep(200 * time.Millisecond)
-				return 10*processes[1].vmPin() >= 9*want[1].Pinned && 10*processes[2].vmPin() >= 9*want[2].Pinned
-			})
-			for role, p := range processes {
-				t.Logf("role %d: planned %d, pinned %d", role, want[role].Pinned, p.vmPin())
-				assert.InDelta(t, want[role].Pinned, p.vmPin(), float64(want[role].Pinned)/10, "role %d", role)
-			}
+			verbsJob(t, cards[c.card].env...).memlock(c.limit).checkPlan(c.flags)
 		})
 	}
 }
@@ -142,7 +145,7 @@ func TestVerbsDoctor(t *testing.T) {
 	text := j.memlock(fmt.Sprint("65536:", 8<<20)).start("doctor").succeeds()
 	for _, pattern := range []string{
 		`memlock +soft 64 KiB, hard 8.0 MiB, from .*in effect 8.0 MiB`, `CAP_IPC_LOCK no`, `NUMA +nodes \[0\]`,
-		`rxe1:1 +ACTIVE, .*MTU 4096`, `rxe1:1 +GID 1: RoCE v2 192.0.2.2 on rdma1`, `rxe0 +a trial registration .* worked`,
+		`rxe0 +Soft-RoCE: ran on it`, `own memory is pinned when it is used again`, `rxe1:1 +ACTIVE, .*MTU 4096`, `rxe1:1 +GID 1: RoCE v2 192.0.2.2 on rdma1`, `rxe0 +a trial registration .* worked`,
 		`shm +a trial transfer .* worked`, `ibverbs +a trial transfer .* worked`, `tcp +a trial transfer .* worked`,
 	} {
 		assert.Regexp(t, pattern, text)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -38,8 +39,10 @@ func addDevice(t testing.TB, device, netdev string) {
 	t.Cleanup(func() { shell(t, "[ ! -e /sys/class/infiniband/%[1]s ] || rdma link delete %[1]s", device) })
 }
 
-func packets(t testing.TB, device string) (n int) {
-	text, err := os.ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/rcvd_pkts")
+func packets(t testing.TB, device string) int { return counter(t, device, "rcvd_pkts") }
+
+func counter(t testing.TB, device, name string) (n int) {
+	text, err := os.ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/" + name)
 	require.NoError(t, err)
 	_, _ = fmt.Sscan(string(text), &n)
 	return n
@@ -72,14 +75,14 @@ func (j *job) appliedOnce() {
 func TestVerbsAsRootATransferSurvives(t *testing.T) {
 	for _, c := range []struct{ name, flags, command, cause, provider string }{
 		{"the removal of one device", "--provider ibverbs", "rdma link delete card1", "card1", "ibverbs"},
-		{"a link that goes down", "--provider ibverbs", "ip link set far2 down", "the port of card2:1 .* went down", "ibverbs"},
-		{"the loss of its only link for a while", "--provider ibverbs --interface card1", "ip link set far1 down; sleep 4; ip link set far1 up", "card1", "ibverbs"},
+		{"a link that goes down", "--provider ibverbs", "ip link set far2 down; sleep 2", "the port of card2:1 .* went down", "ibverbs"},
+		{"the loss of its only link for a while", "--provider ibverbs --interface card1", "ip link set far1 down; sleep 3.5; ip link set far1 up", "card1", "ibverbs"},
 		{"the removal of every device", "--provider ibverbs,tcp", "rdma link delete card1 & rdma link delete card2; wait $!", `card\d`, "tcp"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			addCard(t, 1)
 			addCard(t, 2)
-			j := verbsJob(t, "PINION_INTERFACE=card1,card2").up(1, 1)
+			j := verbsJob(t, "PINION_INTERFACE=card1,card2", "PINION_PEER_TIMEOUT=12s").up(1, 1) // A port is then waited for for 1.5 s.
 			p := j.pushThrough(c.flags, c.command)
 			assert.Contains(t, p.succeeds(), fmt.Sprintf(`"providers":[%q]`, c.provider))
 			assert.Regexp(t, `WARN msg="a link failed.*cause=.*`+c.cause, p.stderr.String())
@@ -87,6 +90,32 @@ func TestVerbsAsRootATransferSurvives(t *testing.T) {
 			j.appliedOnce()
 		})
 	}
+}
+
+func TestVerbsAsRootAPortThatBlinksIsWaitedFor(t *testing.T) {
+	addCard(t, 1)
+	j := verbsJob(t).up(1, 1)
+	p := j.pushThrough("--provider ibverbs,tcp --interface card1", "ip link set far1 down; sleep 1.5; ip link set far1 up")
+	assert.Contains(t, p.succeeds(), `"providers":["ibverbs"]`)
+	assert.NotContains(t, p.stderr.String(), "a link failed")
+	j.appliedOnce()
+}
+
+func TestVerbsAsRootAPairGoesBackToItsCard(t *testing.T) {
+	addCard(t, 1)
+	j := verbsJob(t, "PINION_PROVIDER=ibverbs,tcp", "PINION_INTERFACE=card1", "PINION_LISTEN=127.0.0.1:0", "PINION_PEER_TIMEOUT=8s").up(1, 1)
+	j.sparse("in.npy", endless)
+	p := j.workers("in.npy -o /dev/null")[0]
+	p.underWay()
+	logs := func(pattern string) {
+		p.watch(pattern, func() bool { return regexp.MustCompile(pattern).MatchString(p.stderr.String()) })
+	}
+	shell(t, "ip link set far1 down")
+	logs(`a link failed.* provider=tcp`)
+	shell(t, "ip link set far1 up")
+	logs(`faster links work again.* provider=ibverbs`)
+	before := packets(t, "card1")
+	p.watch("the transfer", func() bool { return packets(t, "card1") > before+1000 })
 }
 
 func TestVerbsAsRootATransferSurvivesSilentLoss(t *testing.T) {

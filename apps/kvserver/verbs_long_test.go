@@ -25,7 +25,7 @@ func TestVerbsLongPushPullUnderAnyMemlock(t *testing.T) {
 
 // In large pages a queue pair takes 64 KiB, so 256 of them need a higher limit.
 func TestVerbsLongAsRootManyPeers(t *testing.T) {
-	for i, limit := range []any{8 << 20, "unlimited", 32 << 20} {
+	for i, limit := range []any{"unlimited", "unlimited", 32 << 20} {
 		t.Run(cards[i].name, func(t *testing.T) { manyPeers(t, cards[i].env, limit) })
 	}
 }

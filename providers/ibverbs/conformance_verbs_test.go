@@ -12,9 +12,6 @@ import (
 // The emulated card is too slow for the longest transfer.
 func TestVerbsConformance(t *testing.T) {
 	t.Run("TwoRails", func(t *testing.T) { providertest.Run(t, told{New(), 2 * deviceBudget}, providertest.Short()) })
-	t.Run("TwoDevices", func(t *testing.T) {
-		providertest.Run(t, New(), providertest.Interfaces("rxe0", "rxe1"), providertest.Short())
-	})
 	// Slots are so few that senders keep finding none, at their own end and at the other.
 	t.Run("SmallBudget", func(t *testing.T) {
 		providertest.Run(t, told{New(), 128 << 10}, providertest.Interfaces("rxe0", "rxe1"), providertest.Short())

@@ -42,13 +42,17 @@ func (c *counted) Connect(ctx context.Context, m core.Meeting) (core.Link, error
 
 func (c *counted) Close() error { return c.Endpoint.Close() }
 
-// Hold and Pinned make data a destination whose key goes with the request.
+// Hold and Pinned make the key of data go with the request.
 func (c *counted) Hold([]byte) (core.Hold, error)                 { return c, nil }
 func (c *counted) Pinned(r core.Registrar, mem []byte) core.Lease { return c.Pin(r, mem) }
 
 func (c *counted) Message(p *fabric.Peer, d *fabric.Delivery) {
 	for _, w := range d.Windows {
-		if err := w.Write(&c.transfer, c.data[:w.Len()], 0); err != nil {
+		move := w.Fetch
+		if w.Writable() {
+			move = w.Write
+		}
+		if err := move(&c.transfer, c.data[:w.Len()], 0); err != nil {
 			p.Abort(err)
 		}
 		w.Release()
@@ -60,20 +64,22 @@ func (c *counted) Message(p *fabric.Peer, d *fabric.Delivery) {
 
 func (*counted) Down(*fabric.Peer, error) {}
 
-type work struct{ requests, doorbells int }
+type work struct{ requests, calls int }
 
 // posted gives what has been since the last call. The link is idle.
 func (c *counted) posted() work {
-	qp := c.link.qp
-	defer func() { qp.Requests, qp.Doorbells = 0, 0 }()
-	return work{qp.Requests, qp.Doorbells}
+	d := c.link.dev
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	defer func() { d.chain.Sends, d.chain.Posts = 0, 0 }()
+	return work{d.chain.Sends, d.chain.Posts}
 }
 
 func TestVerbsWorkForEachMessage(t *testing.T) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
 	t.Cleanup(cancel)
 	start := func(device string) *counted {
-		c := &counted{Provider: New(), memory: newMemory(t, 3<<20)}
+		c := &counted{Provider: New(), memory: newMemory(t, 4<<20)}
 		var err error
 		c.node, err = fabric.New(fabric.Config{
 			Allocator: c, Providers: []core.Provider{c}, Network: core.Network{Interface: device}, Token: "test", PeerTimeout: 100 * patience,
@@ -94,6 +100,14 @@ func TestVerbsWorkForEachMessage(t *testing.T) {
 		b.messages.Store(0)
 	}
 
+	// An answer returns the credits and loans that the trial has used.
+	require.NoError(t, peer.Send(ctx, fabric.Message{}))
+	await(1)
+	require.NoError(t, b.peer.Load().Send(ctx, fabric.Message{}))
+	for a.messages.Load() == 0 {
+		require.NoError(t, a.node.Wait(ctx, &a.arrived))
+	}
+
 	// Together these stay under the 16 KiB at which the receiver acknowledges them.
 	a.posted()
 	b.posted()
@@ -103,13 +117,13 @@ func TestVerbsWorkForEachMessage(t *testing.T) {
 		assert.Equal(t, work{1, 1}, a.posted(), "to send %d bytes", size)
 		assert.Equal(t, work{}, b.posted(), "to receive %d bytes", size)
 	}
-	for _, size := range []int{8, 64 << 10, core.MaxPin} {
-		g := &fabric.Grant{Memory: a.data[:size], Writable: true}
+	for i, size := range []int{8, 64 << 10, core.MaxPin, 8, 64 << 10, core.MaxPin} {
+		g := &fabric.Grant{Memory: a.data[:size], Writable: i < 3}
 		require.NoError(t, peer.Send(ctx, fabric.Message{Grants: []*fabric.Grant{g}}))
 		require.NoError(t, g.Wait(ctx))
 		await(1)
 		assert.Equal(t, work{1, 1}, a.posted(), "to ask for %d bytes", size)
-		assert.Equal(t, work{2, 2}, b.posted(), "one to write %d bytes, and one for the message that says so", size)
+		assert.Equal(t, work{2, 2}, b.posted(), "one to write or read %d bytes, and one for the message that says so", size)
 	}
 
 	const messages, burst = 64 << 10, 64
@@ -124,5 +138,5 @@ func TestVerbsWorkForEachMessage(t *testing.T) {
 	// Idle polls depend on the machine's speed, so their count is only reported.
 	calls, sent := runtime.NumCgoCall()-calls, a.posted()
 	t.Logf("a stream of %d messages: %d cgo calls on both sides, idle polls included, and %+v", messages, calls, sent)
-	assert.Less(t, max(sent.requests, sent.doorbells), 2*messages/burst)
+	assert.Less(t, max(sent.requests, sent.calls), 2*messages/burst)
 }

@@ -26,12 +26,11 @@ type endpoint struct {
 	node    int           // of the memory
 	seed    int           // spreads the processes of a host over its devices
 	peers   atomic.Int64  // that are connected
-	surplus atomic.Int64  // see [sizing]
 	opening chan struct{} // held while a device is opened, which may wait for the budget
 
 	mu       sync.Mutex
 	devices  []*device
-	charged  bool                      // the last device that was opened pins its queues
+	cards    *core.Cards               // what the queues of the last device that was probed pin, or nil
 	suspects map[addressPair]time.Time // when each failed its trial
 	closed   bool
 
@@ -66,23 +65,45 @@ func (e *endpoint) Check(ctx context.Context) error {
 
 // sizing is for the next peer.
 func (e *endpoint) sizing(own []ports.Port) sizing {
-	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits, e.surplus.Load()}
+	s := sizing{e.env.Allocator.Budget(), ports.Cards(own), max(e.env.Peers, int(e.peers.Load())+1), noLimits}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	s.cards.Charged = e.charged
+	if e.cards != nil {
+		s.cards.Charged, s.cards.QueuePairs = e.cards.Charged, e.cards.QueuePairs
+	}
 	return s
+}
+
+// survey finds out what a real card's queues cost before the first offer, so that the first peer gets no more rails than the last can.
+func (e *endpoint) survey(ctx context.Context, own []ports.Port) {
+	e.mu.Lock()
+	known := e.cards != nil
+	e.mu.Unlock()
+	if known || ports.Hardware().Emulated(own[0].DeviceName) {
+		return
+	}
+	if cards, err := survey(ctx, own, e.env); err == nil { // Otherwise making the link reports the failure.
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.cards = &cards
+	}
 }
 
 // offer describes the ports to a peer whose bootstrap connection has the given local address. All but as
 // many of the nearest devices as the budget can keep busy are spares.
 func (e *endpoint) offer(own []ports.Port, bootstrap netip.Addr) []ports.Address {
-	sh, nearest := e.sizing(own).shape(), ports.Nearest(own)
+	s := e.sizing(own)
+	sh, nearest := s.shape(), ports.Nearest(own)
+	s.cards.Members = core.MaxRails
+	affordable := s.shape().members
 	chosen := slices.Concat(nearest, nearest)[e.seed%len(nearest):][:sh.devices]
 	offer := make([]ports.Address, min(len(own), maxOffer))
 	for i, p := range own[:len(offer)] {
 		offer[i] = p.Address
 		offer[i].Bootstrap, offer[i].Spare = p.Has(bootstrap), !slices.Contains(chosen, p.DeviceName)
-		offer[i].QueuePairs = uint8(min(p.Members, sh.members))
+		if affordable > 1 || sh.members > 1 {
+			offer[i].QueuePairs = uint8(min(p.Members, sh.members))
+		}
 	}
 	return offer
 }
@@ -103,7 +124,7 @@ func (e *endpoint) acquire(ctx context.Context, name string, s sizing) (*device,
 	}
 	// The reserves of devices that no peer uses any more make room for this one.
 	open := e.closeUnused(func(*device) bool { return true })
-	d, err := openDevice(ctx, name, e.env, s, open)
+	d, err := openDevice(ctx, name, e.env, s, open, e.seed)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +133,7 @@ func (e *endpoint) acquire(ctx context.Context, name string, s sizing) (*device,
 	if e.closed {
 		return nil, errors.Join(errEndpointClosed, d.close())
 	}
-	d.users, e.devices, e.charged = 1, append(e.devices, d), d.charged
+	d.users, e.devices, e.cards = 1, append(e.devices, d), &d.cards
 	e.sweepOnce.Do(func() { e.sweeper.Go(e.sweep) })
 	return d, nil
 }

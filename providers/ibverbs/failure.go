@@ -7,6 +7,7 @@ import (
 	"os"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -75,13 +76,13 @@ func (l *link) failCompletion(operation string, c *verbs.Completion) {
 		operation, l, c.Status(), uint32(c.Status()), c.VendorError()).Fix("likely cause: %s", likelyCause(c.Status())))
 }
 
-// failPost returns the link's error after the device refused a request.
-func (l *link) failPost(operation string, err error) error {
-	l.dev.poll() // If the queue pair broke earlier, a completion names the cause.
-	l.failure.set(core.Errorf(core.ErrPeerLost, "post %s on %s: %w", operation, l, err).
-		Fix("likely cause: the device was removed or reset; see the kernel's log (dmesg)"))
-	l.dev.bell.ring()
-	return l.failure.get()
+// failPost is called with mu, after a queue pair has refused its requests.
+func (d *device) failPost(qp uint32, err error) {
+	if l := d.links[qp]; l != nil && l.failure.get() == nil {
+		l.failure.set(core.Errorf(core.ErrPeerLost, "post on %s: %w", l, err).
+			Fix("likely cause: the queue pair had stopped, or the device was removed or reset; see the kernel's log (dmesg)"))
+		d.bell.ring()
+	}
 }
 
 func (d *device) failed() bool { return d.failure.get() != nil }
@@ -136,21 +137,41 @@ func (d *device) watch() (stop func(), err error) {
 func (d *device) fault(f verbs.Fault) {
 	// What arrived before the fault is still read, and a completion names a cause best.
 	d.poll()
+	d.bell.ring() // That may have made a control message due.
 	if f.QP == 0 && f.Port == 0 {
 		d.fail("all traffic stopped", errors.New(f.Text))
+		return
+	}
+	if f.Port != 0 {
+		// The queue pairs send their packets again for as long, so a port that comes back has lost nothing.
+		time.AfterFunc(d.patience, func() { d.checkPort(f.Port) })
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if l := d.links[f.QP]; l != nil && l.failure.get() == nil {
+		l.failure.set(core.Errorf(core.ErrPeerLost, "receive on %s: the queue pair stopped (%s)", l, f.Text).
+			Fix("likely cause: its port went down, the device is going away, or the peer wrote to memory that is not pinned here"))
+		d.bell.ring()
+	}
+}
+
+// checkPort fails the links of a port that is still down.
+func (d *device) checkPort(number int) {
+	d.setupMu.Lock()
+	defer d.setupMu.Unlock()
+	if d.closed {
+		return
+	}
+	if _, err := d.verbs.Port(number); err == nil {
 		return
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, l := range d.links {
-		if l.port.Number == f.Port {
-			l.failure.set(core.Errorf(core.ErrPeerLost, "the port of %s went down", l).Fix(portRemedy))
+		if l.port.Number == number {
+			l.failure.set(core.Errorf(core.ErrPeerLost, "the port of %s went down, and has not come back in %v", l, d.patience).Fix(portRemedy))
 			d.bell.ring()
 		}
-	}
-	if l := d.links[f.QP]; l != nil && l.failure.get() == nil {
-		l.failure.set(core.Errorf(core.ErrPeerLost, "receive on %s: the queue pair stopped (%s)", l, f.Text).
-			Fix("likely cause: its port went down, the device is going away, or the peer wrote to memory that is not pinned here"))
-		d.bell.ring()
 	}
 }

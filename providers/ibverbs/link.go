@@ -8,34 +8,36 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/flow"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/sendq"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/slots"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
 )
 
 var _ interface {
 	core.Link
 	core.Polled
-	core.RemoteWriter
+	core.RemoteQueue
 	core.Striped
 } = (*link)(nil)
 
 type link struct {
-	endpoint        *endpoint
-	dev             *device
-	qp              *verbs.QP
-	port            ports.Port
-	peer            ports.Address
-	mtu, maxMessage int
-	retryDelay      time.Duration
-	tag, peerTag    uint64 // see receiver.stranded
-	charge          core.Charge
-	room            int // that it has in the completion queue
-	rails           []core.Link
-	counted         bool // among the endpoint's peers
+	endpoint  *endpoint
+	dev       *device
+	qp        *verbs.QP
+	port      ports.Port
+	attr      verbs.Port
+	peer      ports.Address
+	terms     flow.Terms
+	theirs    hello
+	mailbox   mailbox
+	charge    core.Charge
+	depth, cq int // of its queues, and which completion queue they report to
+	rails     []core.Link
+	counted   bool // among the endpoint's peers
 
 	// lifeMu is taken before the allocator's locks and the device's.
 	lifeMu            sync.Mutex
@@ -43,23 +45,21 @@ type link struct {
 	haltErr           error
 
 	// Under the device's mu.
-	queue   *sendq.Queue // nil until the link is connected
-	inbox   chain
-	garbled bool // a message was dropped, so none after it may be read
+	sendSlots, receiveSlots *slots.Holder
+	queue                   *sendq.Queue
+	flow                    *flow.Flow // nil until the link is connected
+	lastInChain             int        // the index of its last request, or -1
+	isDue                   bool
+	garbled                 bool // a message was dropped, so none after it may be read
 
 	// Written under the device's mu, and read without it by a caller that spins.
-	hasMail atomic.Bool
+	arrived atomic.Uint32
 	written atomic.Uint64
 	failure failure
 
-	// The reader's.
-	reading  chain
-	offset   int   // into the payload of reading's head
-	emptied  chain // read, and not yet posted again
-	unposted int   // the bytes that were in those
-
-	// The writer's.
-	batch [verbs.MaxSends]sendq.Request
+	// The messages from read up to arrived are the reader's.
+	inbox [flow.MaxWindow]message
+	read  uint32
 }
 
 func (l *link) String() string { return fmt.Sprintf("%s to %s", l.port, l.peer) }
@@ -73,8 +73,9 @@ func (e *endpoint) newLink(ctx context.Context, own []ports.Port, port ports.Por
 	if err != nil {
 		return nil, err
 	}
-	l := &link{endpoint: e, dev: d, port: port, peer: peer, tag: core.NewID(), inbox: emptyChain, reading: emptyChain, emptied: emptyChain}
+	l := &link{endpoint: e, dev: d, port: port, peer: peer, cq: -1, lastInChain: -1}
 	if err = l.create(ctx, d.fit(s)); err != nil {
+		l.giveBack()
 		e.release(d)
 		return nil, err
 	}
@@ -82,38 +83,57 @@ func (e *endpoint) newLink(ctx context.Context, own []ports.Port, port ports.Por
 }
 
 func (l *link) create(ctx context.Context, s sizing) (err error) {
-	d := l.dev
-	l.retryDelay = s.retryDelay(d.emulated)
-	if l.mtu, l.maxMessage, err = d.verbs.Port(l.port.Number); err != nil {
+	d, sh := l.dev, s.shape()
+	if l.attr, err = d.verbs.Port(l.port.Number); err != nil {
 		return d.refusal(fmt.Sprintf("use port %d", l.port.Number), err)
 	}
-	if l.room, err = d.makeRoom(ctx, s); err != nil {
+	window, small := s.mailbox(sh, d.layout.reserve)
+	if l.mailbox, err = d.takeMailbox(ctx, s, window*small); errors.Is(err, core.ErrPinLimit) {
+		window, small = flow.MinWindow, minSmall
+		l.mailbox, err = d.takeMailbox(ctx, s, minMailbox)
+	}
+	if err != nil {
 		return err
 	}
-	l.charge, err = d.charge(ctx, "create a queue pair", s.ring(l.room, sendEntry), func() (err error) {
+	l.depth, l.terms = depths[sh.tier], flow.Terms{Window: uint16(window), Small: uint16(small), Slots: uint8(d.layout.receiveSlots), Large: uint32(d.layout.slotSize)}
+	cq, err := d.takeRoom(ctx, s, l.depth+window)
+	if err != nil {
+		return err
+	}
+	l.cq = cq
+	l.charge, err = d.charge(ctx, "create a queue pair", s.pair(sh.tier), func() (err error) {
 		d.setupMu.Lock()
 		defer d.setupMu.Unlock()
 		if d.closed {
 			return errEndpointClosed
 		}
-		if l.qp, err = d.verbs.NewQP(d.cq, d.receiver.srq, l.room); err != nil {
+		if l.qp, err = d.verbs.NewQP(d.cqs, l.cq, l.depth); err != nil {
 			return err
 		}
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.links[l.qp.Number] = l
+		l.sendSlots, l.receiveSlots = d.sendSlots.Join(0, func() { d.handedOn = true }), d.receiveSlots.Join(s.standing(sh, d.layout, window), l.markDue)
+		l.queue, l.terms.Standing = sendq.New(l.sendSlots, l.depth), uint8(l.receiveSlots.Standing())
 		if err := d.failure.get(); err != nil {
 			l.failure.set(err)
 		}
 		return nil
 	})
-	if err != nil {
-		d.giveRoom(l.room)
-		return err
+	return err
+}
+
+// giveBack is for when the link has no queue pair.
+func (l *link) giveBack() {
+	d := l.dev
+	d.setupMu.Lock()
+	defer d.setupMu.Unlock()
+	if l.cq >= 0 {
+		d.room[l.cq] += l.depth + int(l.terms.Window)
 	}
-	// Now and then a queue pair also takes a new page of doorbells.
-	l.endpoint.surplus.Store(max(l.charge.Bytes()-s.ring(l.room, sendEntry)-s.pages(doorbell), 0))
-	return nil
+	if l.mailbox.mem != nil {
+		d.mailboxes.put(l.mailbox)
+	}
 }
 
 func (l *link) connect(theirs hello, path verbs.Path) error {
@@ -127,12 +147,22 @@ func (l *link) connect(theirs hello, path verbs.Path) error {
 			Fix("check that the two addresses reach each other, or choose other ports with --interface")
 	}
 	d := l.dev
-	l.peerTag = theirs.Tag
-	slotSize := min(d.layout.slotSize, int(theirs.SlotSize))
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	l.queue = sendq.New(d.sendSlots, l.qp.Depth, max(0, l.qp.Inline-tagSize), slotSize-tagSize)
-	return nil
+	l.theirs, l.flow = theirs, flow.New(l.terms, theirs.Terms, d.receiveSlots, l.receiveSlots, d.layout.slotSize)
+	for slot := range uint8(l.terms.Window) {
+		l.addReceives([]uint8{slot})
+	}
+	d.postChain()
+	return l.failure.get()
+}
+
+// greet lends the standing slots, once the peer can receive.
+func (l *link) greet() {
+	l.dev.mu.Lock()
+	defer l.dev.mu.Unlock()
+	l.markDue()
+	l.dev.postAll()
 }
 
 // Halt destroys the queue pair, which alone is sure to stop a write that has begun.
@@ -143,7 +173,11 @@ func (l *link) Halt() {
 		return
 	}
 	l.halted = true
+	// From here on the chain has no request of this link's.
+	l.dev.mu.Lock()
+	l.dev.postChain()
 	l.failure.set(errLinkClosed)
+	l.dev.mu.Unlock()
 	l.haltErr = l.charge.Release(l.destroyQueuePair)
 }
 
@@ -160,13 +194,11 @@ func (l *link) destroyQueuePair() (err error) {
 		err = fmt.Errorf("destroy the queue pair of %s: %w", l, errors.Join(stopErr, err))
 	}
 	d.poll()
-	d.cqNeeded -= l.room
 
 	d.mu.Lock()
 	delete(d.links, l.qp.Number)
-	if l.queue != nil {
-		l.queue.Abandon()
-	}
+	d.last = nil
+	l.queue.Abandon()
 	d.mu.Unlock()
 	d.bell.ring() // Another link may be waiting for the send slots.
 	return err
@@ -186,17 +218,22 @@ func (l *link) Close() error {
 	return l.destroy()
 }
 
-// destroy gives the link's slots back to its device.
+// destroy gives the link's slots back to its device, unless the peer may still write to them.
 func (l *link) destroy() error {
 	l.Halt()
-	l.destroyed = true
-	d := l.dev
-	for d.repost(l.emptied); l.fetch(); l.reading = emptyChain {
-		d.repost(l.reading)
-	}
-	if l.emptied = emptyChain; l.haltErr != nil {
+	if l.destroyed = true; l.haltErr != nil {
 		return l.haltErr
 	}
-	d.repost(d.receiver.stranded(l.tag))
+	d := l.dev
+	d.mu.Lock()
+	if l.flow == nil {
+		l.receiveSlots.Close()
+	} else {
+		l.empty(l.arrived.Load())
+		l.flow.Close()
+	}
+	d.postAll()
+	d.mu.Unlock()
+	l.giveBack()
 	return nil
 }

@@ -4,6 +4,7 @@ package ibverbs
 
 import (
 	"fmt"
+	"os"
 	"testing"
 	"unsafe"
 
@@ -11,17 +12,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/flow"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/sendq"
 )
 
 func addressOf(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(&mem[0]))) }
 
-func TestVerbsManyLinksPinNoMoreThanOne(t *testing.T) {
+func TestVerbsMoreLinksThanWereExpected(t *testing.T) {
 	a, b := openSide(t, "rxe0", 1<<20), openSide(t, "rxe1", 1<<20)
 	first, firstPeer := connect(t, a, b)
 	assert.Equal(t, 2*256<<10, pinned(t))
-	entries := first.dev.cqSize
 
-	// This waits in the completion queue while that is made larger.
+	// This waits in the completion queue while others are added.
 	n, err := first.Write([][]byte{[]byte("early")})
 	require.NoError(t, err)
 	var links [][2]*link
@@ -29,14 +31,14 @@ func TestVerbsManyLinksPinNoMoreThanOne(t *testing.T) {
 		from, to := connect(t, a, b)
 		links = append(links, [2]*link{from, to})
 	}
-	assert.Greater(t, first.dev.cqSize, entries)
+	assert.Greater(t, len(first.dev.room), 1)
 	got := make([]byte, n)
 	until(t, "the early bytes", func() bool { n, _ := firstPeer.Read(got); return n > 0 }, firstPeer)
 	assert.Equal(t, "early", string(got))
 	for _, l := range links {
 		pass(t, l[0], l[1], 10_000)
 	}
-	assert.Equal(t, 2*256<<10, pinned(t))
+	assert.Less(t, pinned(t), 2*256<<10*2, "only their mailboxes are added")
 }
 
 func TestVerbsSidesWithDifferentBudgets(t *testing.T) {
@@ -46,26 +48,22 @@ func TestVerbsSidesWithDifferentBudgets(t *testing.T) {
 	pass(t, large, small, 100_000)
 }
 
-// fill writes until the link has taken nothing for a while.
-func fill(t *testing.T, l *link) {
-	idle, bytes := 0, [][]byte{make([]byte, 64<<10)}
-	until(t, "the link to fill", func() bool {
-		n, err := l.Write(bytes)
-		require.NoError(t, err)
-		if idle++; n > 0 {
-			idle = 0
-		}
-		return idle > 20
-	}, l)
-}
-
+// Each stalled peer has asked for large slots, and then sends nothing.
 func TestVerbsStalledPeersDoNotStopOthers(t *testing.T) {
-	hub, stalled := openSide(t, "rxe0", 256<<10), openSide(t, "rxe1", 0)
-	from, to := connect(t, hub, openSide(t, "rxe1", 256<<10))
+	hub, stalled := openSide(t, "rxe0", 256<<10), openSide(t, "rxe1", 256<<10)
+	hub.Endpoint.(*endpoint).env.Peers = 64
+	to, from := connect(t, hub, openSide(t, "rxe1", 256<<10))
+	free := func() int {
+		to.dev.mu.Lock()
+		defer to.dev.mu.Unlock()
+		return to.dev.receiveSlots.Free()
+	}
 	var stuck []*link
-	for from.dev.sendSlots.Free() > 0 {
-		l, _ := connect(t, hub, stalled)
-		fill(t, l)
+	for left := free(); left > 0; left = free() {
+		l, peer := connect(t, hub, stalled)
+		_, err := peer.Write([][]byte{make([]byte, 64<<10)})
+		require.NoError(t, err)
+		until(t, "the loan", func() bool { return free() < left }, l)
 		stuck = append(stuck, l)
 	}
 	pass(t, from, to, 20_000)
@@ -73,41 +71,29 @@ func TestVerbsStalledPeersDoNotStopOthers(t *testing.T) {
 	for _, l := range stuck {
 		require.NoError(t, l.Close())
 	}
-	assert.Equal(t, from.dev.layout.sendSlots, from.dev.sendSlots.Free())
+	until(t, "every slot to be free", func() bool { return free() == to.dev.layout.receiveSlots }, from, to)
 }
 
 // Each link is closed with its sender in full flow, and so often in mid-message.
 func TestVerbsClosedLinksGiveTheirSlotsBack(t *testing.T) {
 	a, b := openSide(t, "rxe0", 8<<20), openSide(t, "rxe1", 8<<20)
-	bytes := [][]byte{make([]byte, 1<<20)}
+	var devices []*device
 	for i := range 20 {
 		from, to := connect(t, a, b)
-		_, err := from.Write(bytes)
+		pass(t, from, to, 1000)
+		_, err := from.Write([][]byte{make([]byte, 1<<20)})
 		require.NoError(t, err)
-		if i%2 == 0 {
+		if devices = []*device{from.dev, to.dev}; i%2 == 0 {
 			from, to = to, from
 		}
 		require.NoError(t, from.Close())
 		require.NoError(t, to.Close())
 	}
-
-	// With nothing read, every receive slot is filled once, and no more.
-	from, to := connect(t, a, b)
-	sent, slots := 0, to.dev.layout.receiveSlots
-	until(t, "a message in each receive slot", func() bool {
-		if sent <= slots {
-			n, err := from.Write([][]byte{{1}})
-			require.NoError(t, err)
-			sent += n
-		}
-		to.dev.mu.Lock()
-		defer to.dev.mu.Unlock()
-		filled := 0
-		for i := to.inbox.head; i != endOfChain && filled <= slots; i = to.dev.receiver.next[i] {
-			filled++
-		}
-		return filled == slots
-	}, from, to)
+	for _, d := range devices {
+		assert.Equal(t, [2]int{d.layout.sendSlots, d.layout.receiveSlots}, [2]int{d.sendSlots.Free(), d.receiveSlots.Free()})
+		assert.Equal(t, []int{d.layout.completions}, d.room)
+		assert.Len(t, d.mailboxes, 1)
+	}
 }
 
 func TestVerbsRemoteWriteLandsBeforeLaterBytes(t *testing.T) {
@@ -115,7 +101,6 @@ func TestVerbsRemoteWriteLandsBeforeLaterBytes(t *testing.T) {
 	from, to := connect(t, a, b)
 	local, remote := a.Pin(from.Registrar(), a.data).Keys().Local, b.Pin(to.Registrar(), b.data).Keys().Remote
 	copy(a.data, pattern(len(a.data)))
-	from.maxMessage = 300_000 // as on a port whose longest message is shorter than the write
 
 	started, err := from.WriteRemote(a.data, local, addressOf(b.data), remote)
 	require.NoError(t, err)
@@ -166,10 +151,55 @@ func TestVerbsClosingALinkEndsThePeersAccess(t *testing.T) {
 	assert.Zero(t, b.data[0])
 }
 
-func TestVerbsMessageWithoutTheTag(t *testing.T) {
+func TestVerbsAMessageThatBreaksTheRules(t *testing.T) {
 	from, to := connect(t, openSide(t, "rxe0", 1<<20), openSide(t, "rxe1", 1<<20))
-	from.peerTag++
-	_, err := from.Write([][]byte{{1}})
-	require.NoError(t, err)
+	from.dev.mu.Lock()
+	from.addMessage(flow.Message{Header: 127 << 2}, sendq.Entry{Len: 1})
+	from.dev.postChain()
+	from.dev.mu.Unlock()
 	assert.ErrorIs(t, brokenBy(t, to), core.ErrProtocol)
+}
+
+// unready is how often the kernel's driver has had no receive for a message.
+func unready(t *testing.T, device string) string {
+	count, err := os.ReadFile("/sys/class/infiniband/" + device + "/ports/1/hw_counters/send_rnr_err")
+	require.NoError(t, err)
+	return string(count)
+}
+
+// Every peer writes at once, and the receiver is late.
+func TestVerbsNoSenderFindsItsReceiverUnready(t *testing.T) {
+	for _, c := range []struct{ peers, memlock, size int }{{32, 8 << 20, 32 * 4 << 10}, {256, 8 << 20, 16 << 10}, {256, 64 << 10, 3 << 10}} {
+		t.Run(fmt.Sprintf("%d peers, %d KiB", c.peers, c.memlock>>10), func(t *testing.T) {
+			hub, others := openSide(t, "rxe0", int64(c.memlock/8*7)), openSide(t, "rxe1", 8<<20)
+			hub.Endpoint.(*endpoint).env.Peers, others.Endpoint.(*endpoint).env.Peers = c.peers, c.peers
+			before, want := unready(t, "rxe0")+unready(t, "rxe1"), pattern(c.size)
+			links, sent, got := make([][2]*link, c.peers), make([]int, c.peers), make([][]byte, c.peers)
+			for i := range links {
+				links[i][0], links[i][1] = connect(t, others, hub)
+			}
+			assert.LessOrEqual(t, pinned(t)-others.Endpoint.(*endpoint).devices[0].layout.reserve, c.memlock/8*7)
+			turn, buffer := 0, make([]byte, c.size)
+			until(t, "all bytes to arrive", func() bool {
+				done := true
+				for i, l := range links {
+					n, err := l[0].Write([][]byte{want[sent[i]:min(sent[i]+100<<(turn%8), c.size)]})
+					if sent[i] += n; err == nil && turn%8 == 7 {
+						n, err = l[1].Read(buffer)
+						got[i] = append(got[i], buffer[:n]...)
+					}
+					if err != nil {
+						t.Fatal(err)
+					}
+					done = done && len(got[i]) == c.size
+				}
+				turn++
+				return done
+			}, links[0][:]...)
+			for i := range got {
+				require.Equal(t, want, got[i])
+			}
+			assert.Equal(t, before, unready(t, "rxe0")+unready(t, "rxe1"))
+		})
+	}
 }

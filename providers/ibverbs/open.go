@@ -5,6 +5,7 @@ package ibverbs
 import (
 	"cmp"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/pinion-ps/pinion/core"
@@ -30,6 +31,9 @@ func loadDevices() ([]string, error) {
 	if present == "" {
 		return nil, core.Errorf(core.ErrUnavailable, "this machine has no RDMA device").
 			Fix("if it has an InfiniBand or RoCE card, load the card's driver and ib_uverbs (\"rdma link\" lists devices)")
+	}
+	if !slices.ContainsFunc(ports.Devices(), func(name string) bool { return ports.Hardware().Card(name).Unsupported == nil }) {
+		return nil, ports.Hardware().Card(ports.Devices()[0]).Unsupported
 	}
 	if err := verbs.Load(); err != nil {
 		return nil, core.Errorf(core.ErrUnavailable, "load libibverbs for %s: %w", present, err).

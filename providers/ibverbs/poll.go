@@ -8,7 +8,10 @@ import (
 
 func (l *link) Fd() int { return l.dev.bell.fd }
 
-func (l *link) Poll() { l.dev.poll() }
+func (l *link) Poll() {
+	l.dev.poll()
+	l.dev.postPending()
+}
 
 func (l *link) Arm() {
 	d := l.dev
@@ -17,7 +20,7 @@ func (l *link) Arm() {
 	if d.closed {
 		return
 	}
-	if err := d.cq.Arm(); err != nil {
+	if err := d.cqs.Arm(); err != nil {
 		d.fail("arm the completion queue", err)
 	}
 }
@@ -27,7 +30,7 @@ func (l *link) Ack() {
 	d.pollMu.Lock()
 	defer d.pollMu.Unlock()
 	if !d.closed {
-		d.cq.Clear()
+		d.cqs.Clear()
 		d.bell.clear()
 	}
 }
@@ -38,7 +41,7 @@ func (d *device) poll() {
 	d.pollMu.Lock()
 	defer d.pollMu.Unlock()
 	for !d.closed {
-		n, err := d.cq.Poll(d.completions[:])
+		n, err := d.cqs.Poll(d.completions[:])
 		if err != nil {
 			d.fail("poll the completion queue", err)
 		}
@@ -52,24 +55,23 @@ func (d *device) poll() {
 }
 
 func (d *device) dispatch(completions []verbs.Completion) {
-	unwanted := emptyChain
 	d.mu.Lock()
-	var l *link
+	defer d.mu.Unlock()
+	l := d.last
 	for i := range completions {
 		c := &completions[i]
 		if l == nil || l.qp.Number != c.QP() {
 			l = d.links[c.QP()]
 		}
-		if c.ID() < verbs.ReceiveID {
-			if l != nil {
-				l.sent(c)
-			}
-		} else if slot := int32(c.ID() - verbs.ReceiveID); l == nil || !l.received(c, slot) {
-			d.receiver.push(&unwanted, slot, 0)
+		switch {
+		case l == nil || l.garbled:
+			continue
+		case c.ID() < receiveID:
+			l.sent(c)
+		default:
+			l.received(c)
 		}
+		l.checkDue()
 	}
-	d.mu.Unlock()
-	if unwanted != emptyChain {
-		d.repost(unwanted)
-	}
+	d.last = l
 }

@@ -1,20 +1,20 @@
 // Package ibverbs moves bytes over InfiniBand and RoCE, through libibverbs.
 //
-// A link is one reliable queue pair. Everything else belongs to the device, and
-// is shared by its links, so that pinned buffers do not grow with their number:
+// A link is one reliable queue pair, and a mailbox of small slots for its receives. Everything
+// else belongs to the device, and is shared by its links:
 //
-//   - a row of receive slots, in one shared receive queue;
-//   - a row of send slots, for writes too long to go inline;
-//   - one completion queue, with room for all work that can be outstanding.
+//   - large slots that peers write to, which are lent to them;
+//   - large slots for what is too long to go inline;
+//   - completion queues, with room for all work that can be outstanding;
+//   - the chain of requests that have not been posted yet.
 //
-// Write cuts the stream into messages, and package sendq decides which go inline,
-// which take a slot, and which ask for a completion. Poll moves each message that
-// has arrived to its link, and Read copies it out and posts its slot again. While
-// no slot is posted, the sending device retries. WriteRemote is an RDMA write.
+// Write cuts the stream into messages, as far as the credits and loans of package flow allow, and package sendq
+// decides which ask for a completion. Poll moves each message that has arrived to its link, and Read copies it
+// out. Its receive is posted again with the next thing that the link sends. Queue adds an RDMA write or read to the chain.
 //
 // Peers exchange all their ports, and try pairs in the order that package ports
 // gives. The first to pass a trial is the link. Pairs on further devices, and more
-// queue pairs on a bond, are its rails, as far as the pin budget allows.
+// queue pairs on a bond or on fast Ethernet, are its rails, as far as the pin budget allows.
 //
 // The library is opened at run time. Where it is missing, or the program was built
 // without cgo, the provider is unavailable.

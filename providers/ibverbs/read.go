@@ -3,73 +3,85 @@
 package ibverbs
 
 import (
-	"fmt"
+	"encoding/binary"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/flow"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/verbs"
 )
 
-// repostBytes is how much is read of what one poll brought before slots are posted again.
-// Less keeps the receive queue fuller during a long Read, and costs more calls into C.
-const repostBytes = 128 << 10
-
-// received takes a receive's completion, and tells whether the link keeps the
-// slot. The caller holds the device's mu.
-func (l *link) received(c *verbs.Completion, slot int32) bool {
-	r := l.dev.receiver
-	switch {
-	case c.Status() != verbs.Success:
-		l.failCompletion(fmt.Sprintf("receive into slot %d, of %d bytes,", slot, r.slotSize), c)
-	case c.Len() < tagSize || c.Len() > r.slotSize || r.tag(slot) != l.tag:
-		l.failure.set(core.Errorf(core.ErrProtocol, "receive on %s: a message of %d bytes lacks this link's tag", l, c.Len()))
-		l.garbled = true
-	case !l.garbled:
-		r.push(&l.inbox, slot, c.Len())
-		l.hasMail.Store(true)
-		return true
-	}
-	return false
+// A message has arrived, and has not been read to its end.
+type message struct {
+	rest         []byte
+	kind         flow.Kind
+	small, large uint8
 }
 
-func (l *link) Read(p []byte) (int, error) {
+func (l *link) small(slot uint8) []byte {
+	return l.mailbox.mem[int(slot)*int(l.terms.Small):][:l.terms.Small]
+}
+
+// received takes a receive's completion. The caller holds the device's mu.
+func (l *link) received(c *verbs.Completion) {
+	if c.Status() != verbs.Success {
+		l.failCompletion("receive", c)
+		return
+	}
+	h, m := flow.Header(c.Immediate()), message{small: uint8(c.ID() - receiveID)}
+	m.kind, m.rest = h.Kind(), l.small(m.small)
+	var err error
+	if m.large, err = l.flow.Arrive(h, m.small, m.rest, c.Len()); err != nil {
+		l.garbled = true
+		l.failure.set(core.Errorf(core.ErrProtocol, "receive on %s: it sent %w", l, err))
+		return
+	}
+	switch m.kind {
+	case flow.Control:
+		return
+	case flow.Small:
+		m.rest = m.rest[:c.Len()]
+	case flow.Large:
+		m.rest = l.dev.receiveMem[int(m.large)*l.dev.layout.slotSize:][:c.Len()]
+	case flow.Notice:
+		m.rest = binary.LittleEndian.AppendUint64(m.rest[:0], uint64(h.Extra()))
+	}
+	l.inbox[l.arrived.Load()%flow.MaxWindow] = m
+	l.arrived.Add(1)
+}
+
+func (l *link) Read(p []byte) (n int, err error) {
 	// Loaded first, so that the messages from before the failure are seen below.
 	failure := l.failure.get()
-	r := l.dev.receiver
-	n := 0
-	for n < len(p) && l.fetch() {
-		rest := r.payload(l.reading.head)[l.offset:]
-		copied := copy(p[n:], rest)
-		n += copied
-		if copied < len(rest) {
-			l.offset += copied
+	next, arrived := l.read, l.arrived.Load()
+	if next == arrived {
+		return 0, failure
+	}
+	for ; next != arrived && n < len(p); next++ {
+		m := &l.inbox[next%flow.MaxWindow]
+		copied := copy(p[n:], m.rest)
+		if n, m.rest = n+copied, m.rest[copied:]; len(m.rest) > 0 {
 			break
 		}
-		l.unposted, l.offset = l.unposted+l.offset+copied, 0
-		r.push(&l.emptied, r.pop(&l.reading), 0)
-		if l.unposted >= repostBytes || l.reading == emptyChain {
-			l.dev.repost(l.emptied)
-			l.unposted, l.emptied = 0, emptyChain
-		}
 	}
-	if n > 0 || failure == nil || l.fetch() {
-		return n, nil
-	}
-	return 0, failure
-}
-
-// fetch tells whether there is a message to read, and takes over the inbox if need be.
-func (l *link) fetch() bool {
-	if l.reading == emptyChain && l.hasMail.Load() {
+	if next != l.read {
 		l.dev.mu.Lock()
-		l.reading, l.inbox = l.inbox, emptyChain
-		l.hasMail.Store(false)
+		l.empty(next)
 		l.dev.mu.Unlock()
 	}
-	return l.reading != emptyChain
+	return n, nil
 }
 
-func (d *device) repost(c chain) {
-	if err := d.receiver.post(c); err != nil {
-		d.fail("post receive slots", err)
+// empty gives back the slots of the messages before end. The caller holds the device's mu.
+func (l *link) empty(end uint32) {
+	for ; l.read != end; l.read++ {
+		m := &l.inbox[l.read%flow.MaxWindow]
+		l.flow.Emptied(m.kind, m.small, m.large)
+	}
+	l.checkDue()
+}
+
+func (l *link) checkDue() {
+	if l.failure.get() == nil && l.flow.ControlDue() || l.dev.receiveSlots.Waiting() && !l.dev.ticking {
+		l.markDue()
 	}
 }

@@ -48,6 +48,7 @@ func (e *endpoint) Connect(ctx context.Context, m core.Meeting) (core.Link, erro
 	if err != nil {
 		return nil, err
 	}
+	e.survey(ctx, own)
 	local, _ := m.Addrs()
 	s := &search{endpoint: e, bootstrap: m, own: own, ours: e.offer(own, local.Addr())}
 	message, err := m.Exchange(ctx, encode(stepOffer, s.ours...))
@@ -112,9 +113,10 @@ func (s *search) lead(ctx context.Context) {
 			break
 		}
 	}
-	// A bond sends each queue pair over one of its members.
+	// A bond sends each queue pair over one of its members, and a switch over one of its paths.
 	for _, pair := range slices.Clone(s.used) {
-		for n := max(s.ours[pair.Ours].QueuePairs, s.theirs[pair.Theirs].QueuePairs); n > 1 && s.pick(ctx, pair, trialTimeout); {
+		ours, theirs := s.ours[pair.Ours].QueuePairs, s.theirs[pair.Theirs].QueuePairs
+		for n := max(ours, theirs); n > 1 && min(ours, theirs) > 0 && s.pick(ctx, pair, trialTimeout); {
 			n--
 		}
 	}

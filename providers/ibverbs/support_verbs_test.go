@@ -93,6 +93,17 @@ func (m *memory) Release() {}
 
 func (m *memory) Pinned(core.Registrar, []byte) core.Lease { return nil }
 
+func (m *memory) Lease(core.Registrar, []byte) (core.Lease, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.pin == nil {
+		return nil, true
+	}
+	return m.pin, true
+}
+
+func (*memory) Locate([]byte) (core.Place, bool) { return core.Place{}, false }
+
 func (m *memory) Pin(r core.Registrar, _ []byte) core.Lease {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"math/bits"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/flow"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
@@ -23,19 +24,20 @@ const (
 // maxOffer bounds the addresses in an offer, and with it the work of choosing a pair.
 const maxOffer = 256
 
-// tagSize is the length of the receiver's tag, which starts every message on a link.
-const tagSize = 8
-
 type pick struct {
 	Dialer, Listener uint8  // indexes into the offers
 	Milliseconds     uint16 // allowed for the trial
 }
 
 type hello struct {
-	Tag      uint64
 	QP, PSN  uint32
-	MTU      uint32
-	SlotSize uint32
+	MTU      uint16
+	Reads    uint8 // that it can have under way, and serve
+	NeedsGRH bool
+
+	flow.Terms
+	SlotsAt  uint64 // the address of its large slots
+	SlotsKey uint32
 }
 
 // encode makes a message of values that have a fixed size.
@@ -110,8 +112,8 @@ func parseHello(message []byte) (hello, error) {
 	}
 	h := values[0]
 	// Queue pairs 0 and 1 are the subnet's own.
-	if h.Tag == 0 || h.QP < 2 || h.QP >= 1<<24 || h.PSN >= 1<<24 || h.SlotSize < minSlot ||
-		h.MTU < 256 || h.MTU > 4096 || bits.OnesCount32(h.MTU) != 1 {
+	if h.QP < 2 || h.QP >= 1<<24 || h.PSN >= 1<<24 || h.Reads == 0 || !h.Valid() ||
+		h.MTU < 256 || h.MTU > 4096 || bits.OnesCount16(h.MTU) != 1 {
 		return hello{}, core.Errorf(core.ErrProtocol, "the peer described an impossible queue pair: %+v", h)
 	}
 	return h, nil

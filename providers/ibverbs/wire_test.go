@@ -11,11 +11,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/providers/ibverbs/internal/flow"
 	"github.com/pinion-ps/pinion/providers/ibverbs/internal/ports"
 )
 
 var (
-	goodHello = hello{Tag: 7, QP: 17, PSN: 99, MTU: 1024, SlotSize: 4096}
+	goodHello = hello{QP: 17, PSN: 99, MTU: 1024, Reads: 16, Terms: flow.Terms{Window: 4, Small: 32, Slots: 5, Standing: 2, Large: 4096}, SlotsAt: 7, SlotsKey: 8}
 	goodOffer = []ports.Address{
 		{Kind: ports.RoCEv2, GID: netip.MustParseAddr("10.0.0.1").As16(), SubnetBits: 120, Bootstrap: true},
 		{Kind: ports.InfiniBand, GID: netip.MustParseAddr("fe80::1").As16(), LID: 5, SubnetBits: 64},
@@ -50,13 +51,14 @@ func TestBadSetUpMessagesAreRefused(t *testing.T) {
 		assert.ErrorIs(t, err, core.ErrProtocol, name)
 	}
 	for _, spoil := range []func(*hello){
-		func(h *hello) { h.Tag = 0 },
+		func(h *hello) { h.Reads = 0 },
 		func(h *hello) { h.QP = 1 },
 		func(h *hello) { h.QP = 1 << 24 },
 		func(h *hello) { h.PSN = 1 << 24 },
 		func(h *hello) { h.MTU = 1500 },
 		func(h *hello) { h.MTU = 8192 },
-		func(h *hello) { h.SlotSize = tagSize },
+		func(h *hello) { h.Window = flow.MaxWindow + 1 },
+		func(h *hello) { h.Large = 0 },
 	} {
 		h := goodHello
 		spoil(&h)
@@ -67,7 +69,7 @@ func TestBadSetUpMessagesAreRefused(t *testing.T) {
 }
 
 func TestRecordsKeepTheirLayout(t *testing.T) {
-	assert.Equal(t, "04"+"0700000000000000"+"11000000"+"63000000"+"00040000"+"00100000", hex.EncodeToString(encode(stepHello, goodHello)))
+	assert.Equal(t, "04"+"11000000"+"63000000"+"0004"+"1000"+"040020000502"+"00100000"+"0700000000000000"+"08000000", hex.EncodeToString(encode(stepHello, goodHello)))
 	a := ports.Address{GID: [16]byte{1}, LID: 2, Partition: 3, Rate: 4, Kind: 5, SubnetBits: 6, Device: 7, Distance: 8, Bootstrap: true, QueuePairs: 9}
 	assert.Equal(t, "02"+"01000000000000000000000000000000"+"020003000400"+"05060708"+"010009", hex.EncodeToString(encode(stepOffer, a)))
 }
@@ -97,9 +99,9 @@ func FuzzParseHello(f *testing.F) {
 	f.Add(encode(stepHello, goodHello))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		if h, err := parseHello(message); !refused(t, err) {
-			require.Contains(t, string(message), string(encode(stepHello, h)))
-			require.Greater(t, int(h.SlotSize), tagSize)
-			require.Contains(t, []uint32{256, 512, 1024, 2048, 4096}, h.MTU)
+			require.Len(t, message, len(encode(stepHello, h)))
+			require.Positive(t, min(h.Large, uint32(h.Small), uint32(h.Reads)))
+			require.Contains(t, []uint16{256, 512, 1024, 2048, 4096}, h.MTU)
 		}
 	})
 }

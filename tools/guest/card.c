@@ -1,17 +1,22 @@
 // Makes Soft-RoCE behave as real cards do where the two differ. Give it to a process
 // in LD_PRELOAD, with any of these variables:
 //
-//   CARD_PAGE           charge queues to the memlock limit, and count all in pages of this size
+//   CARD                have the limits, queue sizes and errors of mlx5, mlx5-ib, bnxt_re, irdma or erdma; see as-card
+//   CARD_PAGE           count all in pages of this size; without CARD, queues are charged as on mlx5
 //   CARD_REGISTRATIONS  refuse more than this many at once
 //   CARD_REGION         the longest registration, in bytes
 //   CARD_DEPTH          the most entries in a send or a receive queue
 //   CARD_GPU            reach the memory of tools/gpu/cuda.c by "dma-buf" or by "peer memory"
-//   CARD_LOG            print the path of each queue pair to stderr
+//   CARD_ARP            so many of the first queue pairs time out when they look for their neighbour
+//   CARD_OLD_KERNEL     a fork does not copy pinned pages, so the library keeps them from the child
+//   CARD_COUNTS         a file for a struct counts
+//   CARD_LOG            print the path of each queue pair, and the flags of each registration, to stderr
 //
 // A charge is a real registration of unused memory, so the kernel counts and refuses it.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -20,12 +25,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#undef ibv_query_port
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
 
 #define WRAPPED(X) \
-	X(query_device) X(reg_mr) X(reg_dmabuf_mr) X(dereg_mr) X(create_cq) X(resize_cq) X(destroy_cq) \
-	X(create_srq) X(destroy_srq) X(create_qp) X(modify_qp) X(destroy_qp)
+	X(open_device) X(query_device) X(query_port) X(reg_mr) X(reg_dmabuf_mr) X(dereg_mr) X(create_cq) X(destroy_cq) \
+	X(create_qp) X(modify_qp) X(destroy_qp) X(get_cq_event) X(fork_init) X(is_fork_initialized)
 
 static struct {
 #define DECLARE(name) __typeof__(ibv_##name) *name;
@@ -106,22 +112,132 @@ static struct charge *find(void *owner, int forget) {
 
 static size_t span(size_t addr, size_t size, size_t page) { return (addr % page + size + page - 1) / page * page; }
 
-// ring is what a queue pins: a power of two of entries, in whole pages.
-static size_t ring(size_t entries, size_t entry) {
-	size_t page = setting("CARD_PAGE"), rounded = 1;
-	while (rounded < entries)
-		rounded *= 2;
-	return page ? span(0, rounded * entry, page) : 0;
+static size_t page_size(void) { return setting("CARD_PAGE") ?: getenv("CARD") ? getpagesize() : 0; }
+static size_t pages(size_t size) { return page_size() ? span(0, size, page_size()) : 0; }
+
+static size_t power_of_two(size_t least) {
+	size_t n = 1;
+	while (n < least)
+		n *= 2;
+	return n;
+}
+
+// These give what each driver of rdma-core 65 pins for a queue pair with one piece of memory in a request, and for a completion queue.
+
+// A send entry has room for the 192 bytes that bind a memory window, beside what goes inline.
+static size_t mlx5_pair(struct ibv_qp_cap *c) {
+	return pages(power_of_two(c->max_send_wr * span(0, 192 + span(0, 4 + c->max_inline_data, 16), 64)) + 16 * power_of_two(c->max_recv_wr));
+}
+static size_t mlx5_cq(size_t n) { return pages(64 * power_of_two(n + 1)); }
+
+// With static entries. The send queue has 129 to spare, and 16 bytes beside each for finding packets again.
+static size_t bnxt_pair(struct ibv_qp_cap *c) { return pages((128 + 16) * power_of_two(c->max_send_wr + 129)) + pages(128 * power_of_two(c->max_recv_wr + 1)); }
+static size_t bnxt_cq(size_t n) { return pages(32 * power_of_two(2 * n + 1)); }
+
+// An E810 counts in 32 bytes, of which the send queue has 258 to spare. Each queue has 64 bytes behind it.
+static size_t irdma_pair(struct ibv_qp_cap *c) {
+	size_t sends = 32 * power_of_two(c->max_send_wr * (c->max_inline_data > 39 ? 4 : 2) + 258), receives = 32 * power_of_two(c->max_recv_wr + 1);
+	return pages(span(0, sends, 4096) + span(0, receives, 4096) + 64);
+}
+static size_t irdma_cq(size_t n) { return pages(32 * 2 * (n + 1)) + pages(64); }
+
+static size_t erdma_pair(struct ibv_qp_cap *c) { return pages(32 * power_of_two(4 * c->max_send_wr)) + pages(32 * power_of_two(c->max_recv_wr)); }
+static size_t erdma_cq(size_t n) { return pages(32 * power_of_two(n < 64 ? 64 : n)); }
+
+static const struct model {
+	const char *name;
+	int most_inline, depth, reads, shares_receives;
+	int doorbells;  // it pins a page of them
+	int cq_refusal; // the errno, whatever the cause
+	size_t (*pair)(struct ibv_qp_cap *), (*cq)(size_t);
+} models[] = {
+	{"mlx5", 828, 32768, 16, 1, 1, ENOMEM, mlx5_pair, mlx5_cq},
+	{"mlx5-ib", 828, 32768, 16, 1, 1, ENOMEM, mlx5_pair, mlx5_cq},
+	{"bnxt_re", 96, 32768, 126, 1, 0, ENOMEM, bnxt_pair, bnxt_cq},
+	{"irdma", 101, 4063, 127, 0, 0, ENOMEM, irdma_pair, irdma_cq},
+	{"erdma", 96, 8192, 128, 0, 1, EIO, erdma_pair, erdma_cq},
+}, *model = models;
+
+static int infiniband(void) { return model == &models[1]; }
+
+static struct counts {
+	_Atomic long sends, inline_sends, writes, writes_with_imm, reads, doorbells, empty_polls, sleeps;
+} uncounted, *counts = &uncounted;
+
+__attribute__((constructor)) static void start(void) {
+	while (strcmp(model->name, getenv("CARD") ?: "mlx5"))
+		if (++model == models + sizeof models / sizeof *models)
+			abort();
+	if (getenv("CARD_COUNTS")) {
+		int fd = open(getenv("CARD_COUNTS"), O_RDWR);
+		counts = mmap(NULL, sizeof *counts, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+		close(fd);
+	}
+}
+
+static struct ibv_context_ops real_ops;
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad) {
+	counts->doorbells++;
+	for (struct ibv_send_wr *r = first; r; r = r->next)
+		++*(r->opcode == IBV_WR_RDMA_READ ? &counts->reads : r->opcode == IBV_WR_RDMA_WRITE ? &counts->writes :
+		    r->opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? &counts->writes_with_imm : r->send_flags & IBV_SEND_INLINE ? &counts->inline_sends : &counts->sends);
+	return real_ops.post_send(qp, first, bad);
+}
+
+static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions) {
+	int count = real_ops.poll_cq(cq, most, completions);
+	counts->empty_polls += !count;
+	return count;
+}
+
+// Going to sleep takes one of these calls, and waking takes the other until it fails.
+static int req_notify_cq(struct ibv_cq *cq, int solicited) {
+	counts->sleeps++;
+	return real_ops.req_notify_cq(cq, solicited);
+}
+
+static int get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **owner) {
+	int result = real.get_cq_event(channel, cq, owner);
+	counts->sleeps += result != 0;
+	return result;
+}
+
+static struct ibv_context *open_device(struct ibv_device *device) {
+	struct ibv_context *context = real.open_device(device);
+	if (context) {
+		real_ops = context->ops;
+		context->ops.post_send = post_send, context->ops.poll_cq = poll_cq, context->ops.req_notify_cq = req_notify_cq;
+	}
+	return context;
 }
 
 static int query_device(struct ibv_context *context, struct ibv_device_attr *attr) {
 	int result = real.query_device(context, attr);
-	if (setting("CARD_DEPTH"))
-		attr->max_qp_wr = attr->max_srq_wr = setting("CARD_DEPTH");
+	attr->max_qp_wr = setting("CARD_DEPTH") ?: model->depth;
+	attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = model->reads;
+	if (!model->shares_receives)
+		attr->max_srq = attr->max_srq_wr = 0;
 	if (setting("CARD_REGION"))
 		attr->max_mr_size = setting("CARD_REGION");
 	return result;
 }
+
+static int query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr) {
+	int result = real.query_port(context, port, attr);
+	((struct ibv_port_attr *)attr)->flags = infiniband() ? IBV_QPF_GRH_REQUIRED : 0;
+	return result;
+}
+
+static int protects_forks;
+
+static int fork_init(void) { return protects_forks = setting("CARD_OLD_KERNEL"), 0; }
+
+static enum ibv_fork_status is_fork_initialized(void) {
+	return !setting("CARD_OLD_KERNEL") ? real.is_fork_initialized() : protects_forks ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
+}
+
+static void *refuse(int cause) { return errno = cause, NULL; }
 
 // window gives what a card reaches at a GPU's address by the given path, or NULL.
 static void *window(const char *path, uint64_t addr) {
@@ -145,7 +261,7 @@ static struct ibv_mr *reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t s
 }
 
 static struct ibv_mr *reg_mr(struct ibv_pd *pd, void *addr, size_t size, int access) {
-	size_t page = setting("CARD_PAGE"), region = setting("CARD_REGION");
+	size_t page = page_size(), region = setting("CARD_REGION");
 	long most = setting("CARD_REGISTRATIONS");
 	if ((region && size > region) || (most && registrations >= most)) {
 		errno = region && size > region ? EINVAL : ENOMEM;
@@ -157,6 +273,10 @@ static struct ibv_mr *reg_mr(struct ibv_pd *pd, void *addr, size_t size, int acc
 	struct charge *c = take(pd->context, page ? span((size_t)addr, size, page) - span((size_t)addr, size, getpagesize()) : 0);
 	struct ibv_mr *mr = c ? keep(c, real.reg_mr(pd, addr, size, access)) : NULL;
 	registrations += mr != NULL;
+	if (mr && protects_forks)
+		madvise((char *)addr - (size_t)addr % getpagesize(), span((size_t)addr, size, getpagesize()), MADV_DONTFORK);
+	if (setting("CARD_LOG"))
+		fprintf(stderr, "card: registered with %s ordering\n", access & IBV_ACCESS_RELAXED_ORDERING ? "relaxed" : "strict");
 	return mr;
 }
 
@@ -166,59 +286,59 @@ static int dereg_mr(struct ibv_mr *mr) {
 	return real.dereg_mr(mr);
 }
 
-// A completion queue also stands for its device's page of doorbells.
+// The first completion queue of a channel also stands for its device's page of doorbells.
 static struct ibv_cq *create_cq(struct ibv_context *context, int entries, void *data, struct ibv_comp_channel *channel, int vector) {
-	struct charge *bells = take(context, ring(1, 64));
-	if (!keep(bells, bells ? channel : NULL))
-		return NULL;
-	struct charge *c = take(context, ring(entries + 1, 64));
+	struct charge *bells = channel->refcnt ? NULL : take(context, model->doorbells * pages(64));
+	if (!channel->refcnt && !keep(bells, bells ? channel : NULL))
+		return refuse(model->cq_refusal);
+	struct charge *c = take(context, model->cq(entries));
 	struct ibv_cq *cq = c ? keep(c, real.create_cq(context, entries, data, channel, vector)) : NULL;
-	if (!cq)
-		keep(find(channel, 1), NULL);
-	return cq;
-}
-
-static int resize_cq(struct ibv_cq *cq, int entries) {
-	struct charge *c = take(cq->context, ring(entries + 1, 64));
-	int result = c ? real.resize_cq(cq, entries) : ENOMEM;
-	if (result == 0)
-		release(find(cq, 1));
-	keep(c, result == 0 ? cq : NULL);
-	return result;
+	if (!channel->refcnt)
+		release(find(channel, 1));
+	return cq ?: refuse(model->cq_refusal);
 }
 
 static int destroy_cq(struct ibv_cq *cq) {
-	release(find(cq->channel, 1));
+	if (cq->channel->refcnt == 1)
+		release(find(cq->channel, 1));
 	release(find(cq, 1));
 	return real.destroy_cq(cq);
 }
 
-static struct ibv_srq *create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr) {
-	struct charge *c = take(pd->context, ring(attr->attr.max_wr + 1, 32));
-	return c ? keep(c, real.create_srq(pd, attr)) : NULL;
-}
-
-static int destroy_srq(struct ibv_srq *srq) {
-	release(find(srq, 1));
-	return real.destroy_srq(srq);
-}
-
 static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr) {
-	long most = setting("CARD_DEPTH");
-	if (most && attr->cap.max_send_wr > most) {
-		errno = EINVAL;
-		return NULL;
-	}
-	// An entry is whole blocks of 64 bytes, with a header of 36 before what goes inline.
-	struct charge *c = take(pd->context, ring(attr->cap.max_send_wr, span(0, 36 + attr->cap.max_inline_data, 64)));
-	return c ? keep(c, real.create_qp(pd, attr)) : NULL;
+	struct ibv_qp_cap asked = attr->cap;
+	long most = setting("CARD_DEPTH") ?: model->depth;
+	if (asked.max_send_wr > most || asked.max_recv_wr > most || asked.max_inline_data > model->most_inline || (attr->srq && !model->shares_receives))
+		return refuse(EINVAL);
+	// After a fork, the card and the process would have different pages for this queue.
+	if (setting("CARD_OLD_KERNEL") && !protects_forks)
+		return refuse(EFAULT);
+	struct charge *c = take(pd->context, model->pair(&asked));
+	struct ibv_qp *qp = c ? keep(c, real.create_qp(pd, attr)) : NULL;
+	attr->cap = asked;
+	return qp;
 }
 
-static int modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
-	if (setting("CARD_LOG") && mask & IBV_QP_AV)
-		fprintf(stderr, "card: traffic class %d, service level %d, MTU %d\n",
-			attr->ah_attr.grh.traffic_class, attr->ah_attr.sl, 128 << attr->path_mtu);
-	return real.modify_qp(qp, attr, mask);
+// An InfiniBand GID of as-card's ends in the device's IPv4 address. Only the second partition lets two ports talk.
+static int modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int mask) {
+	static _Atomic long lookups;
+	struct ibv_qp_attr attr = *given;
+	struct ibv_ah_attr *to = &attr.ah_attr;
+	if (attr.max_rd_atomic > model->reads || attr.max_dest_rd_atomic > model->reads || (infiniband() && mask & IBV_QP_PKEY_INDEX && attr.pkey_index-- != 1))
+		return EINVAL;
+	if (!(mask & IBV_QP_AV))
+		return real.modify_qp(qp, &attr, mask);
+	if (setting("CARD_LOG"))
+		fprintf(stderr, "card: traffic class %d, service level %d, MTU %d\n", to->grh.traffic_class, to->sl, 128 << attr.path_mtu);
+	if (lookups++ < setting("CARD_ARP"))
+		return ETIMEDOUT;
+	if (infiniband()) {
+		if (!to->is_global || to->grh.sgid_index || to->dlid != to->grh.dgid.raw[15])
+			return EINVAL;
+		memcpy(to->grh.dgid.raw, (uint8_t[12]){[10] = 0xff, 0xff}, 12);
+		to->grh.sgid_index = 1, to->dlid = 0;
+	}
+	return real.modify_qp(qp, &attr, mask);
 }
 
 static int destroy_qp(struct ibv_qp *qp) {

@@ -92,7 +92,7 @@ func (j *job) requireRamp(got []kv.Tensor, scale int) {
 
 // round allocates nothing, if the library does not.
 func (j *job) round(in, out [][]kv.Tensor) {
-	var handles [8]kv.Handle
+	var handles [32]kv.Handle
 	var err error
 	for rank := 0; rank < len(j.workers) && err == nil; rank++ {
 		handles[rank], err = j.workers[rank].StartPushPull(j.ctx, kv.Sum, in[rank], out[rank])

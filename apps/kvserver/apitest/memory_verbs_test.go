@@ -4,6 +4,7 @@ package apitest
 
 import (
 	"errors"
+	"os"
 	"testing"
 	"unsafe"
 
@@ -154,4 +155,54 @@ func TestVerbsCallersOwnMemory(t *testing.T) {
 		j.requireCountIsTheKernels(0)
 	}
 	require.NoError(t, unix.MunmapPtr(at, size))
+}
+
+func TestVerbsAsRootMemoryThatComesAgainIsNotCopied(t *testing.T) {
+	const size = 4 << 20
+	j := start(t, kv.Config{}, 1, "ibverbs")
+	w := j.workers[0]
+	at, err := unix.MmapPtr(-1, 0, nil, 2*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	require.NoError(t, err)
+	mem := unsafe.Slice((*byte)(at), 2*size)
+	tensors := [2][]kv.Tensor{}
+	for i := range tensors {
+		tensors[i] = []kv.Tensor{{Info: kv.Info{Key: "w", DType: dtype.Int32, Shape: []int64{size / 4}}, Data: mem[i*size:][:size]}}
+	}
+	for life, lose := range []func() error{
+		func() error {
+			_, err := unix.MmapPtr(-1, 0, at, 2*size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_FIXED)
+			return err
+		},
+		func() error { return unix.Madvise(mem[size-8192:][:16384], unix.MADV_DONTNEED) },
+		func() error { return unix.MunmapPtr(at, 2*size) },
+	} {
+		for call := range 3 {
+			scale, before := 1+3*life+call, w.Stats().Transport.Streamed
+			copy(mem, j.ramp(0, false, size/4, scale)[0].Data)
+			require.NoError(t, w.PushPull(j.ctx, kv.Sum, tensors[0], tensors[1]))
+			j.requireRamp(tensors[1], scale)
+			assert.Equal(t, call > 0, w.Stats().Transport.Streamed == before, "no copy, in call %d of life %d", call, life)
+		}
+		require.NoError(t, lose())
+	}
+	require.Eventually(t, func() bool { return w.Stats().Pool.Registered.Pinned == 0 }, patience, patience/1000)
+}
+
+// A child would lack the pages that are pinned.
+func TestVerbsOnAnOldKernelOnlyThePoolIsPinned(t *testing.T) {
+	if !onCard(t, "CARD_OLD_KERNEL=1") {
+		return
+	}
+	j := start(t, kv.Config{}, 1, "ibverbs")
+	pooled, own := [][]kv.Tensor{j.ramp(0, true, 100_000, 1)}, j.ramp(0, false, 100_000, 0)
+	_, err := j.workers[0].Register(own[0])
+	require.NoError(t, err)
+	for range 3 {
+		j.round(pooled, [][]kv.Tensor{own})
+		j.requireRamp(own, 1)
+	}
+	assert.Positive(t, j.server().Transport.Direct)
+	maps, err := os.ReadFile("/proc/self/smaps")
+	require.NoError(t, err)
+	assert.NotRegexp(t, `(?m)^VmFlags: rd wr (sh )?mr mw me (ms )?dc (sd|ac) `, string(maps))
 }

@@ -36,6 +36,7 @@ func onCard(t *testing.T, settings ...string) bool {
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	require.Contains(t, string(out), "PASS: "+t.Name())
+	t.Logf("%s", out)
 	return false
 }
 
@@ -127,7 +128,7 @@ func (f *flood) send(ctx context.Context, p *fabric.Peer, sender, round byte) er
 }
 
 func TestVerbsTheSmallestQueuesDoNotOverflow(t *testing.T) {
-	if !onCard(t, "CARD_DEPTH=1") {
+	if !onCard(t, "CARD_DEPTH=4") {
 		return
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), patience)

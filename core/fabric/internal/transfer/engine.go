@@ -65,7 +65,7 @@ type Engine struct {
 	retries  fifo[piece]  // to be moved again from their start
 	finished transferList // not yet reported
 
-	pinning pinState
+	pinning pinStates
 	pinner  sync.WaitGroup // runs while that is registering
 
 	noGPUCopy  bool   // the two processes cannot reach each other's GPUs
@@ -134,9 +134,7 @@ func (e *Engine) Advance() (worked, idle bool) {
 			worked = l.pump() || worked
 		}
 	}
-	if e.pinning == refused {
-		e.pinning = notPinning
-	}
+	e.pinning.endPass()
 	if e.finished.first != nil {
 		e.report()
 		worked = true

@@ -91,15 +91,19 @@ func (l *lane) pinDirectly(mem []byte) (p pin, wait bool) {
 		return pin{}, false
 	}
 	lease, pinnable := hold.Lease(registrar, mem)
-	switch {
-	case lease != nil:
+	if lease != nil {
 		return pin{hold: hold, lease: lease}, false
-	case pinnable && e.pinning == notPinning:
-		e.register(hold, registrar, mem)
-	default:
+	}
+	state := &e.pinning.host
+	if core.GPUOf(hold) != nil {
+		state = &e.pinning.gpu
+	}
+	if pinnable && *state == notPinning {
+		e.register(state, hold, registrar, mem)
+	} else {
 		hold.Release()
 	}
-	return pin{}, pinnable && e.pinning == registering
+	return pin{}, pinnable && *state == registering
 }
 
 // A registration takes milliseconds, so it runs beside the driver, and only the pieces that need it wait.
@@ -111,9 +115,18 @@ const (
 	refused              // it has just failed, so this pass streams what is not pinned
 )
 
+// The two are apart so that a piece which is refused on its GPU can still wait for a bounce buffer.
+type pinStates struct{ host, gpu pinState }
+
+func (s *pinStates) endPass() {
+	if s.host != registering && s.gpu != registering {
+		*s = pinStates{}
+	}
+}
+
 // register takes over the hold.
-func (e *Engine) register(hold core.Hold, registrar core.Registrar, mem []byte) {
-	e.pinning = registering
+func (e *Engine) register(state *pinState, hold core.Hold, registrar core.Registrar, mem []byte) {
+	*state = registering
 	e.pinner.Go(func() {
 		next, lease := refused, hold.Pin(registrar, mem)
 		if lease != nil {
@@ -123,7 +136,7 @@ func (e *Engine) register(hold core.Hold, registrar core.Registrar, mem []byte) 
 		e.node.Loop.Post(func() {
 			e.conn.Lock()
 			defer e.conn.Unlock()
-			e.pinning = next
+			*state = next
 			e.conn.Schedule()
 		})
 		e.node.Loop.Wake()

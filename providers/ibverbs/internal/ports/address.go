@@ -31,7 +31,7 @@ type Address struct {
 	// The rest is set for each peer.
 	Bootstrap  bool  // the bootstrap connection uses this address
 	Spare      bool  // it is for when the others fail, and not to stripe over
-	QueuePairs uint8 // how many would keep it busy
+	QueuePairs uint8 // how many would keep it busy, or 0 if the budget has room for only one
 }
 
 func (a Address) ip() netip.Addr { return netip.AddrFrom16(a.GID) }

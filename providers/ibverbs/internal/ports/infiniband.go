@@ -22,7 +22,7 @@ const (
 	maxPartitions = 128
 )
 
-// scanInfiniBand gives the port's first partition, and each other that an IPoIB interface is in.
+// scanInfiniBand gives the first partition of which the port is a full member, its very first, and each that an IPoIB interface is in.
 func (m Machine) scanInfiniBand(dir string, port Port) []Port {
 	lid, err := strconv.ParseUint(read(dir, "lid"), 0, 16)
 	if err != nil {
@@ -35,6 +35,12 @@ func (m Machine) scanInfiniBand(dir string, port Port) []Port {
 	port.Kind, port.GID, port.LID, port.SubnetBits = InfiniBand, gid.As16(), uint16(lid), 64
 	port.Partition = cmp.Or(partition(dir, "pkeys/0"), defaultPartition)
 	found := []Port{port}
+	for index := 1; found[0].Partition&fullMember == 0 && index < maxPartitions; index++ {
+		if key := partition(dir, "pkeys", strconv.Itoa(index)); key > fullMember {
+			found = append(found, port)
+			found[0].Partition, found[0].PartitionIndex = key, index
+		}
+	}
 	interfaces, _ := os.ReadDir(m.netDir()) // A port needs no interface.
 	for _, nic := range interfaces {
 		// The hardware address of an IPoIB interface ends in its port's GUID.

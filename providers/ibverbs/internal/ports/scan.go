@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/Mellanox/rdmamap"
+	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/netif"
@@ -22,9 +22,9 @@ const (
 	// maxGIDs is as far as a queue pair's one-byte index reaches.
 	maxGIDs = 256
 
-	// maxGap ends the reading of a GID table. The kernel fills a table from its
-	// start, so it has short holes and a long empty tail.
-	maxGap = 32
+	// spreadFrom is the rate from which one flow over Ethernet is likely to share a path with another, in Gb/s.
+	// A second queue pair gets a path of its own through the switches.
+	spreadFrom = 100
 
 	// localDistance is the kernel's figure for a NUMA node's distance from itself.
 	localDistance = 10
@@ -38,7 +38,7 @@ type Port struct {
 	GIDIndex       int
 	PartitionIndex int
 	Netdev         string // may be empty on InfiniBand
-	Members        int    // of the bond under Netdev; 1 if there is none
+	Members        int    // how many queue pairs keep it busy, such as one for each member of the bond under Netdev
 
 	addresses []netif.Address // by which TCP reaches the same port
 	below     []string        // see [netif.Below]
@@ -116,8 +116,7 @@ func (m Machine) Scan(devices []string, memory int) []Port {
 	var found []Port
 	for index, device := range slices.Sorted(slices.Values(devices)) {
 		dir := m.deviceDir(device)
-		// Other node types, such as iWARP's, cannot connect a queue pair by hand.
-		if !strings.HasSuffix(read(dir, "node_type"), ": CA") || index > math.MaxUint8 {
+		if m.Card(device).Unsupported != nil || index > math.MaxUint8 {
 			continue
 		}
 		port := Port{DeviceName: device, Members: 1, Address: Address{Device: uint8(index), Distance: m.distance(memory, m.Node(device))}}
@@ -147,17 +146,19 @@ func (m Machine) scanPort(dir string, port Port) []Port {
 		return m.scanInfiniBand(dir, port)
 	}
 	var found []Port
-	for index, last := 0, 0; index < maxGIDs && index-last <= maxGap; index++ {
+	// A table may have long holes, where other containers have or had their addresses.
+	for index := range maxGIDs {
 		name := strconv.Itoa(index)
 		gid, err := netip.ParseAddr(read(dir, "gids", name))
 		if err != nil || gid.IsUnspecified() {
 			continue
 		}
-		last = index
 		p := port
 		switch read(dir, "gid_attrs/types", name) {
 		case "RoCE v2":
-			p.Kind = RoCEv2
+			if p.Kind = RoCEv2; p.Rate >= spreadFrom {
+				p.Members = 2
+			}
 		case "IB/RoCE v1":
 			p.Kind = RoCEv1
 		default:
@@ -190,6 +191,13 @@ func (m Machine) withInterface(p Port) Port {
 
 // read gives the text of a sysfs file, or nothing if it is unreadable.
 func read(path ...string) string {
-	text, _ := os.ReadFile(filepath.Join(path...))
-	return string(bytes.TrimSpace(text))
+	// A port has hundreds, and package os would make twice the system calls.
+	fd, err := unix.Open(filepath.Join(path...), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	var text [4096]byte
+	n, _ := unix.Read(fd, text[:])
+	return string(bytes.TrimSpace(text[:max(n, 0)]))
 }

@@ -114,6 +114,15 @@ func TestScanPutsRoutableRoCEv2First(t *testing.T) {
 	assert.False(t, best.Has(netip.MustParseAddr("10.0.1.6")))
 }
 
+func TestScanFindsAnAddressBehindOtherContainers(t *testing.T) {
+	f := newFake(t)
+	f.port("mlx5_0", "Ethernet", 200)
+	f.gid("mlx5_0", 200, ipv4GID, "RoCE v2", "eth2")
+	found := f.scan([]string{"mlx5_0"})
+	require.Len(t, found, 1)
+	assert.Equal(t, [2]int{200, 2}, [2]int{found[0].GIDIndex, found[0].Members})
+}
+
 func TestScanPutsInfiniBandFirstAndTheFasterPortBeforeTheSlower(t *testing.T) {
 	f := newFake(t)
 	f.port("a", "Ethernet", 400)
@@ -123,6 +132,17 @@ func TestScanPutsInfiniBandFirstAndTheFasterPortBeforeTheSlower(t *testing.T) {
 
 	assert.Equal(t, "[c:1 (InfiniBand LID 18) b:1 (InfiniBand LID 17) a:1 (RoCE v2 10.0.1.5)]",
 		fmt.Sprint(f.scan([]string{"a", "b", "c"})))
+}
+
+func TestScanPutsAFullMembershipFirst(t *testing.T) {
+	f := newFake(t)
+	f.infiniBand("mlx5_0", "0x11", 200)
+	for index, key := range []string{"0x7fff", "0x0000", "0x8000", "0x8005", "0x8006"} {
+		f.write(fmt.Sprint("mlx5_0/ports/1/pkeys/", index), key)
+	}
+	found := f.scan([]string{"mlx5_0"})
+	require.Len(t, found, 2)
+	assert.Equal(t, [2]int{3, 0}, [2]int{found[0].PartitionIndex, found[1].PartitionIndex})
 }
 
 func TestScanFindsTheIPoIBInterface(t *testing.T) {
@@ -220,6 +240,9 @@ func TestSelect(t *testing.T) {
 
 func TestABondsMembersAreCountedThroughVLANs(t *testing.T) {
 	f := bonded(t)
+	for _, device := range []string{"mlx5_bond_0", "mlx5_2"} {
+		f.port(device, "Ethernet", spreadFrom/2)
+	}
 	members := func() (counts []int) {
 		for _, p := range f.scan([]string{"mlx5_bond_0", "mlx5_2"}) {
 			counts = append(counts, p.Members)

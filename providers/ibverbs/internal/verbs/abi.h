@@ -2,8 +2,8 @@
 //
 // Each name is the library's with pn_ or PN_ in front. abi_test.go reads this file
 // and checks it against the real header, so keep to one declaration a line.
-// Fields named skip_* stand for fields that are not used. A struct marked "prefix"
-// is allocated by the library, and only its start is declared.
+// Fields named skip_* stand for fields that are not used. Of a struct marked "prefix"
+// only the start is declared.
 
 #ifndef PINION_VERBS_ABI_H
 #define PINION_VERBS_ABI_H
@@ -14,11 +14,16 @@
 enum {
 	PN_IBV_ACCESS_LOCAL_WRITE = 1,
 	PN_IBV_ACCESS_REMOTE_WRITE = 2,
+	PN_IBV_ACCESS_REMOTE_READ = 4,
+	PN_IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+
+	PN_IBV_FORK_UNNEEDED = 2,
 
 	PN_IBV_MTU_256 = 1,
 	PN_IBV_MTU_4096 = 5,
 
 	PN_IBV_PORT_ACTIVE = 4,
+	PN_IBV_QPF_GRH_REQUIRED = 1,
 
 	PN_IBV_QPT_RC = 2,
 
@@ -44,7 +49,9 @@ enum {
 	PN_IBV_QP_DEST_QPN = 1 << 20,
 
 	PN_IBV_WR_RDMA_WRITE = 0,
-	PN_IBV_WR_SEND = 2,
+	PN_IBV_WR_RDMA_WRITE_WITH_IMM = 1,
+	PN_IBV_WR_SEND_WITH_IMM = 3,
+	PN_IBV_WR_RDMA_READ = 4,
 
 	PN_IBV_SEND_SIGNALED = 2,
 	PN_IBV_SEND_INLINE = 8,
@@ -64,8 +71,6 @@ enum {
 	PN_IBV_EVENT_QP_ACCESS_ERR = 3,
 	PN_IBV_EVENT_DEVICE_FATAL = 8,
 	PN_IBV_EVENT_PORT_ERR = 10,
-	PN_IBV_EVENT_SRQ_ERR = 14,
-	PN_IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 };
 
 struct pn_ibv_device_attr {
@@ -77,18 +82,22 @@ struct pn_ibv_device_attr {
 	int skip_sge[4];
 	int max_cqe;
 	int max_mr;
-	int skip_limits[19];
-	int max_srq_wr;
-	int skip_rest[2];
+	int skip_domains;
+	int max_qp_rd_atom;
+	int skip_reads[2];
+	int max_qp_init_rd_atom;
+	int skip_rest[17];
 };
 
-struct pn_ibv_port_attr {
+// The exported ibv_query_port fills this much, whatever later headers have added.
+struct pn_ibv_port_attr { // prefix
 	uint32_t state;
 	uint32_t skip_max_mtu;
 	uint32_t active_mtu;
 	uint32_t skip_tables[2];
 	uint32_t max_msg_sz;
-	uint32_t skip_rest[7];
+	uint8_t skip_rest[23];
+	uint8_t flags;
 };
 
 struct pn_ibv_async_event {
@@ -102,7 +111,7 @@ struct pn_ibv_wc {
 	uint32_t skip_opcode;
 	uint32_t vendor_err;
 	uint32_t byte_len;
-	uint32_t skip_imm;
+	uint32_t imm_data;
 	uint32_t qp_num;
 	uint32_t skip_rest[4];
 };
@@ -124,17 +133,6 @@ struct pn_ibv_ah_attr {
 	uint8_t port_num;
 };
 
-struct pn_ibv_srq_attr {
-	uint32_t max_wr;
-	uint32_t max_sge;
-	uint32_t srq_limit;
-};
-
-struct pn_ibv_srq_init_attr {
-	void *srq_context;
-	struct pn_ibv_srq_attr attr;
-};
-
 struct pn_ibv_qp_cap {
 	uint32_t max_send_wr;
 	uint32_t max_recv_wr;
@@ -147,7 +145,7 @@ struct pn_ibv_qp_init_attr {
 	void *qp_context;
 	struct pn_ibv_cq *send_cq;
 	struct pn_ibv_cq *recv_cq;
-	struct pn_ibv_srq *srq;
+	void *skip_shared;
 	struct pn_ibv_qp_cap cap;
 	uint32_t qp_type;
 	int sq_sig_all;
@@ -191,7 +189,7 @@ struct pn_ibv_send_wr {
 	int num_sge;
 	uint32_t opcode;
 	uint32_t send_flags;
-	uint32_t skip_imm;
+	uint32_t imm_data;
 	uint64_t remote_addr; // as wr.rdma.remote_addr
 	uint32_t rkey; // as wr.rdma.rkey
 	uint64_t skip_rest[9];
@@ -221,10 +219,6 @@ struct pn_ibv_cq { // prefix
 	struct pn_ibv_context *context;
 };
 
-struct pn_ibv_srq { // prefix
-	struct pn_ibv_context *context;
-};
-
 struct pn_ibv_qp { // prefix
 	struct pn_ibv_context *context;
 	void *skip_owners[5];
@@ -236,11 +230,10 @@ struct pn_ibv_context_ops {
 	void *skip_memory[11];
 	int (*poll_cq)(struct pn_ibv_cq *, int, struct pn_ibv_wc *);
 	int (*req_notify_cq)(struct pn_ibv_cq *, int);
-	void *skip_queues[7];
-	int (*post_srq_recv)(struct pn_ibv_srq *, struct pn_ibv_recv_wr *, struct pn_ibv_recv_wr **);
-	void *skip_pairs[4];
+	void *skip_queues[12];
 	int (*post_send)(struct pn_ibv_qp *, struct pn_ibv_send_wr *, struct pn_ibv_send_wr **);
-	void *skip_rest[6];
+	int (*post_recv)(struct pn_ibv_qp *, struct pn_ibv_recv_wr *, struct pn_ibv_recv_wr **);
+	void *skip_rest[5];
 };
 
 struct pn_ibv_context { // prefix
@@ -248,6 +241,7 @@ struct pn_ibv_context { // prefix
 	struct pn_ibv_context_ops ops;
 	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
 };
 
 #endif

@@ -70,10 +70,10 @@ func TestABIMatchesTheRealHeader(t *testing.T) {
 	require.NoError(t, err, out)
 
 	// The check must be able to fail.
-	wrong := strings.NewReplacer("PN_IBV_WR_SEND = 2", "PN_IBV_WR_SEND = 3", "skip_memory[11]", "skip_memory[10]").Replace(string(header))
+	wrong := strings.NewReplacer("PN_IBV_WR_RDMA_READ = 4", "PN_IBV_WR_RDMA_READ = 5", "skip_memory[11]", "skip_memory[10]").Replace(string(header))
 	out, err = compile(assertions(t, wrong))
 	require.Error(t, err)
-	for _, complaint := range []string{"value of IBV_WR_SEND", "size of ibv_context_ops", "offset of ibv_context_ops.poll_cq"} {
+	for _, complaint := range []string{"value of IBV_WR_RDMA_READ", "size of ibv_context_ops", "offset of ibv_context_ops.poll_cq"} {
 		assert.Contains(t, out, complaint)
 	}
 }

@@ -1,12 +1,13 @@
 package verbs
 
-// #cgo noescape pn_poll_cq
-// #cgo nocallback pn_poll_cq
+// #cgo noescape pn_poll_cqs
+// #cgo nocallback pn_poll_cqs
 // #include "shim.h"
 import "C"
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 	"unsafe"
 )
@@ -47,52 +48,70 @@ func (c *Completion) Len() int { return int(c.wc.byte_len) }
 // VendorError is the device's own code for a failure.
 func (c *Completion) VendorError() uint32 { return uint32(c.wc.vendor_err) }
 
-// A CQ is a completion queue with its own completion channel.
-type CQ struct {
-	cq      *C.struct_pn_ibv_cq
+// Immediate is what came with a message, as the sender gave it.
+func (c *Completion) Immediate() uint32 { return uint32(c.wc.imm_data) }
+
+// CQs are the completion queues of a device, on one completion channel. Room is made by adding
+// a queue, because a driver that fails to enlarge one may leave it unusable.
+type CQs struct {
+	device  *Device
+	queues  []*C.struct_pn_ibv_cq
 	channel *C.struct_pn_ibv_comp_channel
 }
 
-// NewCQ makes a queue with room for at least the given number of completions.
-func (d *Device) NewCQ(entries int) (*CQ, error) {
+// NewCQs makes the channel, with no queue yet.
+func (d *Device) NewCQs() (*CQs, error) {
 	channel, errno := C.pn_create_comp_channel(d.context)
 	if channel == nil {
 		return nil, refused(errno)
 	}
-	cq, errno := C.pn_create_cq(d.context, C.int(entries), nil, channel, 0)
-	if cq == nil {
-		C.pn_destroy_comp_channel(channel)
-		return nil, refused(errno)
-	}
-	q := &CQ{cq: cq, channel: channel}
+	q := &CQs{device: d, channel: channel}
 	if err := syscall.SetNonblock(q.Fd(), true); err != nil {
 		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
 }
 
-// Fd becomes readable at the first completion after [CQ.Arm].
-func (q *CQ) Fd() int { return int(q.channel.fd) }
+// Add makes a queue with room for at least so many completions. The seed chooses the interrupt that it raises.
+func (q *CQs) Add(entries, seed int) error {
+	vector := seed % max(int(q.device.context.num_comp_vectors), 1)
+	cq, errno := C.pn_create_cq(q.device.context, C.int(entries), nil, q.channel, C.int(vector))
+	if cq != nil {
+		q.queues = append(q.queues, cq)
+		return nil
+	}
+	if errors.Is(errno, syscall.EIO) { // erdma says so of every refusal.
+		return fmt.Errorf("%w, perhaps for %w", errno, syscall.ENOMEM)
+	}
+	return refused(errno)
+}
 
-// Resize changes the queue's room and keeps its contents.
-func (q *CQ) Resize(entries int) error { return check(C.pn_resize_cq(q.cq, C.int(entries))) }
+// RemoveLast destroys the queue that was added last, after its queue pairs.
+func (q *CQs) RemoveLast() error {
+	last := q.queues[len(q.queues)-1]
+	q.queues = q.queues[:len(q.queues)-1]
+	return released(C.pn_destroy_cq(last))
+}
+
+// Fd becomes readable at the first completion after [CQs.Arm].
+func (q *CQs) Fd() int { return int(q.channel.fd) }
 
 // Poll fills the start of into, and returns how many completions it put there.
-func (q *CQ) Poll(into []Completion) (int, error) {
-	n := C.pn_poll_cq(q.cq, C.int(len(into)), (*C.struct_pn_ibv_wc)(unsafe.Pointer(unsafe.SliceData(into))))
+func (q *CQs) Poll(into []Completion) (int, error) {
+	n := C.pn_poll_cqs((*C.uintptr_t)(unsafe.Pointer(unsafe.SliceData(q.queues))), C.int(len(q.queues)), C.int(len(into)), &unsafe.SliceData(into).wc)
 	if n < 0 {
 		return 0, syscall.EIO
 	}
 	return int(n), nil
 }
 
-// Arm asks for one signal on Fd.
-func (q *CQ) Arm() error { return check(C.pn_req_notify_cq(q.cq)) }
+// Arm asks for a signal on Fd.
+func (q *CQs) Arm() error {
+	return check(C.pn_req_notify_cqs(unsafe.SliceData(q.queues), C.int(len(q.queues))))
+}
 
 // Clear consumes the signals on Fd.
-func (q *CQ) Clear() { C.pn_clear_cq_events(q.channel) }
+func (q *CQs) Clear() { C.pn_clear_cq_events(q.channel) }
 
-// Close frees the queue, after its queue pairs.
-func (q *CQ) Close() error {
-	return errors.Join(released(C.pn_destroy_cq(q.cq)), released(C.pn_destroy_comp_channel(q.channel)))
-}
+// Close frees the channel, after its queues.
+func (q *CQs) Close() error { return released(C.pn_destroy_comp_channel(q.channel)) }

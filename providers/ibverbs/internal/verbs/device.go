@@ -49,8 +49,6 @@ func refused(errno error) error {
 // Address is how a device refers to mem.
 func Address(mem []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(mem)))) }
 
-func address(mem []byte) C.uint64_t { return C.uint64_t(Address(mem)) }
-
 func eachDevice(visit func(name string, device unsafe.Pointer)) error {
 	var count C.int
 	list, errno := C.pn_get_device_list(&count)
@@ -80,7 +78,10 @@ type Device struct {
 	entryText [16]byte
 
 	// The most entries that each kind of queue can have.
-	MaxSendDepth, MaxReceiveDepth, MaxCompletions int
+	MaxDepth, MaxCompletions int
+
+	// MaxReads is how many reads a queue pair can have under way, and serve.
+	MaxReads int
 
 	MaxRegion  int64 // in bytes
 	MaxRegions int   // for all processes together
@@ -112,7 +113,8 @@ func (d *Device) prepare() error {
 	if err := check(C.pn_query_device(d.context, &attr)); err != nil {
 		return err
 	}
-	d.MaxSendDepth, d.MaxReceiveDepth, d.MaxCompletions = int(attr.max_qp_wr), int(attr.max_srq_wr), int(attr.max_cqe)
+	d.MaxDepth, d.MaxCompletions = int(attr.max_qp_wr), int(attr.max_cqe)
+	d.MaxReads = int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, math.MaxUint8))
 	d.MaxRegion, d.MaxRegions = int64(min(attr.max_mr_size, math.MaxInt64)), int(attr.max_mr)
 	pd, errno := C.pn_alloc_pd(d.context)
 	if pd == nil {
@@ -135,18 +137,23 @@ func (d *Device) Close() error {
 	return errors.Join(err, released(C.pn_close_device(d.context)))
 }
 
-// Port gives a port's active MTU and its longest message, in bytes. It fails
-// with ENETDOWN unless the port is active.
-func (d *Device) Port(number int) (mtu, maxMessage int, err error) {
+// A Port is what the device says of one of its ports.
+type Port struct {
+	MTU, MaxMessage int  // in bytes
+	NeedsGRH        bool // every packet to or from it must have a global route header, as on a virtual function
+}
+
+// Port fails with ENETDOWN unless the port is active.
+func (d *Device) Port(number int) (Port, error) {
 	var attr C.struct_pn_ibv_port_attr
 	if err := check(C.pn_query_port(d.context, C.uint8_t(number), &attr)); err != nil {
-		return 0, 0, err
+		return Port{}, err
 	}
 	if attr.state != C.PN_IBV_PORT_ACTIVE {
-		return 0, 0, syscall.ENETDOWN
+		return Port{}, syscall.ENETDOWN
 	}
 	code := min(max(attr.active_mtu, C.PN_IBV_MTU_256), C.PN_IBV_MTU_4096)
-	return 256 << (code - C.PN_IBV_MTU_256), int(attr.max_msg_sz), nil
+	return Port{256 << (code - C.PN_IBV_MTU_256), int(attr.max_msg_sz), attr.flags&C.PN_IBV_QPF_GRH_REQUIRED != 0}, nil
 }
 
 // A Region is registered memory.
@@ -155,20 +162,31 @@ type Region struct {
 	LocalKey, RemoteKey uint32
 }
 
-// Register pins mem for local and remote writes. The caller keeps mem mapped
-// until the region is closed.
-func (d *Device) Register(mem []byte) (Region, error) {
-	mr, errno := C.pn_reg_mr(d.pd, C.uintptr_t(Address(mem)), C.size_t(len(mem)), access)
+// Register pins n bytes for local and remote access.
+func (d *Device) Register(address uint64, n int) (Region, error) {
+	mr, errno := C.pn_reg_mr(d.pd, C.uintptr_t(address), C.size_t(n), access())
 	return newRegion(mr, errno)
 }
 
 // RegisterDMABuf is Register for memory that lies at offset in a dma-buf.
 func (d *Device) RegisterDMABuf(fd int, offset uint64, mem []byte) (Region, error) {
-	mr, errno := C.pn_reg_dmabuf_mr(d.pd, C.int(fd), C.uint64_t(offset), address(mem), C.size_t(len(mem)), access)
+	mr, errno := C.pn_reg_dmabuf_mr(d.pd, C.int(fd), C.uint64_t(offset), C.uint64_t(Address(mem)), C.size_t(len(mem)), access())
 	return newRegion(mr, errno)
 }
 
-const access = C.PN_IBV_ACCESS_LOCAL_WRITE | C.PN_IBV_ACCESS_REMOTE_WRITE
+const remoteAccess = C.PN_IBV_ACCESS_REMOTE_WRITE | C.PN_IBV_ACCESS_REMOTE_READ
+
+// access lets the card's writes pass each other on the bus. That is safe because no memory is
+// polled: bytes are used only after a completion, which does not pass them.
+func access() C.int {
+	if C.pn_features()&C.PN_RELAXED_ORDERING == 0 {
+		return C.PN_IBV_ACCESS_LOCAL_WRITE | remoteAccess
+	}
+	return C.PN_IBV_ACCESS_LOCAL_WRITE | remoteAccess | C.PN_IBV_ACCESS_RELAXED_ORDERING
+}
+
+// CopiesOnFork is true if the kernel is known to leave a parent its pinned pages. Otherwise a child lacks whatever is registered.
+func CopiesOnFork() bool { return C.pn_features()&C.PN_COPY_ON_FORK != 0 }
 
 func newRegion(mr *C.struct_pn_ibv_mr, errno error) (Region, error) {
 	if mr == nil {

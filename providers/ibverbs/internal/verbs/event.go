@@ -38,10 +38,9 @@ func (d *Device) Faults(report func(Fault)) error {
 		text := C.GoString(C.pn_event_type_str(event.event_type))
 		element := unsafe.Pointer(&event.element) // a union, which Go must not take for a pointer
 		switch event.event_type {
-		case C.PN_IBV_EVENT_DEVICE_FATAL, C.PN_IBV_EVENT_CQ_ERR, C.PN_IBV_EVENT_SRQ_ERR:
+		case C.PN_IBV_EVENT_DEVICE_FATAL, C.PN_IBV_EVENT_CQ_ERR:
 			report(Fault{Text: text})
-		case C.PN_IBV_EVENT_QP_FATAL, C.PN_IBV_EVENT_QP_REQ_ERR, C.PN_IBV_EVENT_QP_ACCESS_ERR,
-			C.PN_IBV_EVENT_QP_LAST_WQE_REACHED:
+		case C.PN_IBV_EVENT_QP_FATAL, C.PN_IBV_EVENT_QP_REQ_ERR, C.PN_IBV_EVENT_QP_ACCESS_ERR:
 			report(Fault{Text: text, QP: uint32((*(**C.struct_pn_ibv_qp)(element)).qp_num)})
 		case C.PN_IBV_EVENT_PORT_ERR:
 			report(Fault{Text: text, Port: int(*(*C.int)(element))})

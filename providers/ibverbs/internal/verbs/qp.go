@@ -1,7 +1,5 @@
 package verbs
 
-// #cgo noescape pn_post_sends
-// #cgo nocallback pn_post_sends
 // #include "shim.h"
 import "C"
 
@@ -14,61 +12,43 @@ import (
 )
 
 const (
-	// MaxSends is the most requests that can be added between two calls to [QP.Post].
-	MaxSends = C.PN_MAX_SENDS
-
-	// maxInline fills a 256-byte queue entry on mlx5. One byte more would add a
-	// quarter to the queue, which is pinned.
+	// maxInline fills the 256 bytes that mlx5 can take in one write of the processor.
 	maxInline = 220
 
-	// ackTimeout is 4.096 µs << 17, about 0.5 s. Shorter recovers sooner from a
-	// lost packet, but all retries together must outlast a congested fabric.
+	// The codes stand for 4.096 µs << code: about 67 ms and 0.5 s. Shorter recovers sooner from a lost packet.
 	// Soft-RoCE reads 7 retries as no limit, so there only the fabric finds a dead peer.
-	ackTimeout = 17
-	maxRetries = 7
+	minAckTimeout, maxAckTimeout = 14, 17
+	maxRetries                   = 7
 
-	rnrForever = 7
+	// Credits keep a receiver from being unready, so these are never used. The code is 0.64 ms.
+	rnrForever, rnrDelay = 7, 12
 
 	hopLimit = 64
 )
 
-// A QP is a reliable queue pair. One goroutine at a time adds requests and posts them.
+// A QP is a reliable queue pair.
 type QP struct {
 	qp *C.struct_pn_ibv_qp
 
 	Number uint32
-	Depth  int // requests that the send queue holds
 	Inline int // the longest inline message
-
-	// Requests counts those posted, and Doorbells the calls that posted them.
-	Requests, Doorbells int
-
-	added       int
-	sends       [MaxSends]C.struct_pn_send
-	inlineBytes [MaxSends * maxInline]byte
 }
 
-// NewQP makes a queue pair that receives through srq and reports all its work to cq.
-func (d *Device) NewQP(cq *CQ, srq *SRQ, depth int) (*QP, error) {
-	// No query gives the inline limit, so it is found by trying.
-	for inline := maxInline; ; inline /= 2 {
-		init := C.struct_pn_ibv_qp_init_attr{send_cq: cq.cq, recv_cq: cq.cq, srq: srq.srq, qp_type: C.PN_IBV_QPT_RC}
-		init.cap.max_send_wr, init.cap.max_send_sge, init.cap.max_inline_data = C.uint32_t(depth), 1, C.uint32_t(inline)
-		qp, errno := C.pn_create_qp(d.pd, &init)
-		if qp != nil {
-			return &QP{
-				qp:     qp,
-				Number: uint32(qp.qp_num),
-				Depth:  min(depth, int(init.cap.max_send_wr)),
-				Inline: min(maxInline, int(init.cap.max_inline_data)),
-			}, nil
+// NewQP makes a queue pair with room for depth requests in each direction, which reports to the ith of cqs.
+func (d *Device) NewQP(cqs *CQs, i, depth int) (qp *QP, err error) {
+	// No query gives the inline limit, so it is found by trying those of mlx5, irdma, bnxt_re and erdma, and older cards.
+	for _, inline := range []C.uint32_t{maxInline, 101, 96, 48, 0} {
+		init := C.struct_pn_ibv_qp_init_attr{send_cq: cqs.queues[i], recv_cq: cqs.queues[i], qp_type: C.PN_IBV_QPT_RC}
+		init.cap = C.struct_pn_ibv_qp_cap{max_send_wr: C.uint32_t(depth), max_recv_wr: C.uint32_t(depth), max_send_sge: 1, max_recv_sge: 1, max_inline_data: inline}
+		made, errno := C.pn_create_qp(d.pd, &init)
+		if made != nil {
+			return &QP{qp: made, Number: uint32(made.qp_num), Inline: min(maxInline, int(init.cap.max_inline_data))}, nil
 		}
-		err := refused(errno)
-		smallerMayFit := errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ENOMEM)
-		if inline == 0 || !smallerMayFit {
-			return nil, err
+		if err = refused(errno); !errors.Is(err, syscall.EINVAL) {
+			break
 		}
 	}
+	return nil, err
 }
 
 // A Path leads from a local port to a peer's queue pair.
@@ -77,36 +57,36 @@ type Path struct {
 	TrafficClass, ServiceLevel     uint8
 	MTU                            int // in bytes: a power of two from 256 to 4096
 	PSN                            uint32
+	Reads                          int // under way at once, in each direction
 
-	// RetryDelay is how long the peer is asked to wait when it finds the receive queue dry.
-	RetryDelay time.Duration
+	// Patience is how long a packet is sent again before the queue pair fails, up to about 4 s.
+	Patience time.Duration
 
-	Global          bool // address by GID, as RoCE does, rather than by LID
+	// Retries is how often a neighbour that has not answered is looked for again. The kernel waits a second each time.
+	Retries int
+
+	Global          bool // packets carry the GIDs, as on RoCE
 	PeerGID         [16]byte
 	PeerLID         uint16
 	PeerQP, PeerPSN uint32
 }
 
-// rnrCode rounds a delay down to one that InfiniBand has. Code 8 is 0.16 ms, and
-// every second one after it doubles that. A shorter delay would flood a peer that is stopped.
-func rnrCode(delay time.Duration) C.uint8_t {
-	return C.uint8_t(min(8+2*bits.Len64(uint64(delay/(320*time.Microsecond))), 30))
-}
-
 // Connect makes the queue pair ready to receive and to send.
 func (q *QP) Connect(p Path) error {
 	attr := C.struct_pn_ibv_qp_attr{
-		port_num:        C.uint8_t(p.Port),
-		pkey_index:      C.uint16_t(p.PartitionIndex),
-		qp_access_flags: C.PN_IBV_ACCESS_REMOTE_WRITE,
-		path_mtu:        C.uint32_t(C.PN_IBV_MTU_256 + bits.TrailingZeros(uint(p.MTU/256))),
-		dest_qp_num:     C.uint32_t(p.PeerQP),
-		rq_psn:          C.uint32_t(p.PeerPSN),
-		sq_psn:          C.uint32_t(p.PSN),
-		min_rnr_timer:   rnrCode(p.RetryDelay),
-		rnr_retry:       rnrForever,
-		timeout:         ackTimeout,
-		retry_cnt:       maxRetries,
+		port_num:           C.uint8_t(p.Port),
+		pkey_index:         C.uint16_t(p.PartitionIndex),
+		qp_access_flags:    remoteAccess,
+		max_rd_atomic:      C.uint8_t(p.Reads),
+		max_dest_rd_atomic: C.uint8_t(p.Reads),
+		path_mtu:           C.uint32_t(C.PN_IBV_MTU_256 + bits.TrailingZeros(uint(p.MTU/256))),
+		dest_qp_num:        C.uint32_t(p.PeerQP),
+		rq_psn:             C.uint32_t(p.PeerPSN),
+		sq_psn:             C.uint32_t(p.PSN),
+		min_rnr_timer:      rnrDelay,
+		rnr_retry:          rnrForever,
+		timeout:            C.uint8_t(min(max(bits.Len64(uint64(p.Patience)/(maxRetries+1)/4096), minAckTimeout), maxAckTimeout)),
+		retry_cnt:          maxRetries,
 	}
 	to := &attr.ah_attr
 	to.port_num, to.dlid, to.sl = attr.port_num, C.uint16_t(p.PeerLID), C.uint8_t(p.ServiceLevel)
@@ -129,53 +109,15 @@ func (q *QP) Connect(p Path) error {
 			C.PN_IBV_QP_SQ_PSN | C.PN_IBV_QP_MAX_QP_RD_ATOMIC},
 	} {
 		attr.qp_state = step.state
-		if err := check(C.pn_modify_qp(q.qp, &attr, C.PN_IBV_QP_STATE|step.mask)); err != nil {
+		err := error(syscall.ETIMEDOUT)
+		for try := 0; try <= p.Retries && errors.Is(err, syscall.ETIMEDOUT); try++ {
+			err = check(C.pn_modify_qp(q.qp, &attr, C.PN_IBV_QP_STATE|step.mask))
+		}
+		if err != nil {
 			return fmt.Errorf("enter state %s: %w", step.name, err)
 		}
 	}
 	return nil
-}
-
-func (q *QP) add(send C.struct_pn_send, signal bool) {
-	if signal {
-		send.flags |= C.PN_IBV_SEND_SIGNALED
-	}
-	q.sends[q.added] = send
-	q.added++
-}
-
-// AddInline adds an inline send of n bytes, and returns them for the caller to fill.
-func (q *QP) AddInline(id uint64, n int, signal bool) []byte {
-	at := q.added * maxInline
-	q.add(C.struct_pn_send{
-		id: C.uint64_t(id), opcode: C.PN_IBV_WR_SEND, flags: C.PN_IBV_SEND_INLINE,
-		addr: C.uint64_t(at), length: C.uint32_t(n),
-	}, signal)
-	return q.inlineBytes[at : at+n]
-}
-
-// AddSend adds a send of mem, which is pinned under key until the request completes.
-func (q *QP) AddSend(id uint64, mem []byte, key uint32, signal bool) {
-	q.add(C.struct_pn_send{
-		id: C.uint64_t(id), opcode: C.PN_IBV_WR_SEND,
-		addr: address(mem), length: C.uint32_t(len(mem)), lkey: C.uint32_t(key),
-	}, signal)
-}
-
-// AddWrite is AddSend for an RDMA write to the peer's address addr.
-func (q *QP) AddWrite(id uint64, mem []byte, key uint32, addr uint64, remoteKey uint32, signal bool) {
-	q.add(C.struct_pn_send{
-		id: C.uint64_t(id), opcode: C.PN_IBV_WR_RDMA_WRITE,
-		addr: address(mem), length: C.uint32_t(len(mem)), lkey: C.uint32_t(key),
-		remote_addr: C.uint64_t(addr), rkey: C.uint32_t(remoteKey),
-	}, signal)
-}
-
-// Post hands the device the requests that were added.
-func (q *QP) Post() error {
-	n := q.added
-	q.added, q.Requests, q.Doorbells = 0, q.Requests+n, q.Doorbells+1
-	return check(C.pn_post_sends(q.qp, &q.sends[0], C.int(n), (*C.uint8_t)(&q.inlineBytes[0])))
 }
 
 // Stop ends all traffic, and flushes what is queued.

@@ -5,10 +5,11 @@
 #include <errno.h>
 #include <stdio.h>
 
-// SYMBOLS lists all that the library must have. Only this file calls the last two.
+// SYMBOLS lists all that the library must have. Only this file calls the last three.
 #define SYMBOLS(X) \
 	PN_PLAIN_CALLS(X) \
 	PN_ERRNO_CALLS(X) \
+	X(fork_init, "1.1", int, (void), ()) \
 	X(get_cq_event, "1.1", int, (struct pn_ibv_comp_channel *, struct pn_ibv_cq **, void **), ()) \
 	X(ack_cq_events, "1.1", void, (struct pn_ibv_cq *, unsigned), ())
 
@@ -17,6 +18,10 @@ static struct {
 	SYMBOLS(DECLARE)
 	struct pn_ibv_mr *(*reg_dmabuf_mr)(void *, uint64_t, size_t, uint64_t, int, int);
 } ibv;
+
+static int features;
+
+int pn_features(void) { return features; }
 
 #ifdef __GLIBC__
 #define lookup dlvsym
@@ -34,6 +39,16 @@ int pn_load(char *why, size_t size) {
 		goto fail;
 	SYMBOLS(RESOLVE)
 	ibv.reg_dmabuf_mr = lookup(library, "ibv_reg_dmabuf_mr", "IBVERBS_1.12"); // Only GPU memory needs it.
+	// From this symbol on, the library leaves out a flag of access that the kernel does not know.
+	if (lookup(library, "ibv_reg_mr_iova2", "IBVERBS_1.8"))
+		features |= PN_RELAXED_ORDERING;
+	// An older kernel may give the parent a copy of a queue after a fork, unless the library keeps its pages from the child.
+	// The call fails if another library has registered memory without it, and nothing can be done then.
+	int (*fork_status)(void) = lookup(library, "ibv_is_fork_initialized", "IBVERBS_1.13");
+	if (fork_status && fork_status() == PN_IBV_FORK_UNNEEDED)
+		features |= PN_COPY_ON_FORK;
+	else
+		ibv.fork_init();
 	return 0;
 fail:;
 	const char *complaint = dlerror();
@@ -66,11 +81,24 @@ struct pn_ibv_mr *pn_reg_dmabuf_mr(void *pd, int fd, uint64_t offset, uint64_t a
 	return NULL;
 }
 
-int pn_poll_cq(struct pn_ibv_cq *cq, int count, struct pn_ibv_wc *completions) {
-	return cq->context->ops.poll_cq(cq, count, completions);
+int pn_poll_cqs(const uintptr_t *cqs, int cq_count, int most, struct pn_ibv_wc *completions) {
+	int count = 0;
+	for (int i = 0; i < cq_count && count < most; i++) {
+		struct pn_ibv_cq *cq = (void *)cqs[i];
+		int more = cq->context->ops.poll_cq(cq, most - count, completions + count);
+		if (more < 0)
+			return more;
+		count += more;
+	}
+	return count;
 }
 
-int pn_req_notify_cq(struct pn_ibv_cq *cq) { return code(cq->context->ops.req_notify_cq(cq, 0)); }
+int pn_req_notify_cqs(struct pn_ibv_cq **cqs, int count) {
+	int result = 0;
+	for (int i = 0; i < count && !result; i++)
+		result = code(cqs[i]->context->ops.req_notify_cq(cqs[i], 0));
+	return result;
+}
 
 // Each event is acknowledged at once, because ibv_destroy_cq waits for all of them.
 void pn_clear_cq_events(struct pn_ibv_comp_channel *channel) {
@@ -80,44 +108,46 @@ void pn_clear_cq_events(struct pn_ibv_comp_channel *channel) {
 		ibv.ack_cq_events(cq, 1);
 }
 
-int pn_post_receives(struct pn_ibv_srq *srq, uint64_t id_base, uint64_t addr, uint32_t size,
-		     uint32_t lkey, const int32_t *slots, int count) {
-	struct pn_ibv_recv_wr requests[PN_MAX_RECEIVES], *bad;
-	struct pn_ibv_sge pieces[PN_MAX_RECEIVES];
-	if (count < 1 || count > PN_MAX_RECEIVES)
-		return EINVAL;
-	for (int i = 0; i < count; i++) {
-		pieces[i] = (struct pn_ibv_sge){addr + (uint64_t)slots[i] * size, size, lkey};
-		requests[i] = (struct pn_ibv_recv_wr){
-			.wr_id = id_base + slots[i],
-			.next = i + 1 < count ? &requests[i + 1] : NULL,
-			.sg_list = &pieces[i],
-			.num_sge = 1,
-		};
-	}
-	return code(srq->context->ops.post_srq_recv(srq, requests, &bad));
-}
-
 // The requests are chained here, on the C stack, because Go may not pass memory that holds Go pointers.
-int pn_post_sends(struct pn_ibv_qp *qp, const struct pn_send *sends, int count, const uint8_t *inline_bytes) {
-	struct pn_ibv_send_wr requests[PN_MAX_SENDS], *bad;
-	struct pn_ibv_sge pieces[PN_MAX_SENDS];
-	if (count < 1 || count > PN_MAX_SENDS)
-		return EINVAL;
-	for (int i = 0; i < count; i++) {
-		const struct pn_send *send = &sends[i];
-		uint64_t base = send->flags & PN_IBV_SEND_INLINE ? (uintptr_t)inline_bytes : 0;
-		pieces[i] = (struct pn_ibv_sge){base + send->addr, send->length, send->lkey};
-		requests[i] = (struct pn_ibv_send_wr){
-			.wr_id = send->id,
-			.next = i + 1 < count ? &requests[i + 1] : NULL,
-			.sg_list = &pieces[i],
-			.num_sge = 1,
-			.opcode = send->opcode,
-			.send_flags = send->flags,
-			.remote_addr = send->remote_addr,
-			.rkey = send->rkey,
-		};
+// Each run of requests for one queue pair takes one doorbell, and its receives are posted before its sends.
+int pn_post(struct pn_request *requests, int count, const uint8_t *inline_bytes) {
+	union {
+		struct pn_ibv_send_wr send;
+		struct pn_ibv_recv_wr receive;
+	} made[PN_MAX_CHAIN];
+	struct pn_ibv_sge pieces[PN_MAX_CHAIN];
+	int refused = 0;
+	for (int i = 0; i < count;) {
+		struct pn_request *first = &requests[i];
+		struct pn_ibv_qp *qp = (void *)first->qp;
+		struct pn_ibv_send_wr *sends = NULL, **next_send = &sends;
+		struct pn_ibv_recv_wr *receives = NULL, **next_receive = &receives;
+		for (; i < count && requests[i].qp == first->qp; i++) {
+			const struct pn_request *r = &requests[i];
+			uint64_t base = r->flags & PN_IBV_SEND_INLINE ? (uintptr_t)inline_bytes : 0;
+			pieces[i] = (struct pn_ibv_sge){base + r->addr, r->length, r->lkey};
+			if (r->opcode == PN_RECEIVE) {
+				made[i].receive = (struct pn_ibv_recv_wr){.wr_id = r->id, .sg_list = &pieces[i], .num_sge = 1};
+				*next_receive = &made[i].receive, next_receive = &made[i].receive.next;
+				continue;
+			}
+			made[i].send = (struct pn_ibv_send_wr){
+				.wr_id = r->id,
+				.sg_list = &pieces[i],
+				.num_sge = r->length > 0, // Some cards take a length of 0 for 2 GiB.
+				.opcode = r->opcode,
+				.send_flags = r->flags,
+				.imm_data = r->imm,
+				.remote_addr = r->remote_addr,
+				.rkey = r->rkey,
+			};
+			*next_send = &made[i].send, next_send = &made[i].send.next;
+		}
+		if (receives)
+			first->refusal = code(qp->context->ops.post_recv(qp, receives, &receives));
+		if (sends && !first->refusal)
+			first->refusal = code(qp->context->ops.post_send(qp, sends, &sends));
+		refused |= first->refusal != 0;
 	}
-	return code(qp->context->ops.post_send(qp, requests, &bad));
+	return refused;
 }

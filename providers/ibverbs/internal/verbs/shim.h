@@ -6,17 +6,22 @@
 
 #include "abi.h"
 
-enum { PN_MAX_SENDS = 16, PN_MAX_RECEIVES = 32 };
+enum { PN_MAX_CHAIN = 128, PN_RECEIVE = 255 };
 
-struct pn_send {
+// What pn_post and pn_poll_cqs are given has integers for pointers, so that Go does not search it at each call.
+struct pn_request {
+	uintptr_t qp;
 	uint64_t id;
 	uint64_t addr; // for an inline request, an offset into the inline bytes
 	uint64_t remote_addr;
+	uint32_t qp_num;
 	uint32_t length;
 	uint32_t lkey;
 	uint32_t rkey;
-	uint32_t opcode;
+	uint32_t imm;
+	uint32_t opcode; // or PN_RECEIVE
 	uint32_t flags;
+	int refusal; // 0, or the errno with which posting failed from here on
 };
 
 // Go calls each of these functions of the library as pn_NAME. An entry has the name, the version of
@@ -38,11 +43,9 @@ struct pn_send {
 	X(create_cq, "1.1", struct pn_ibv_cq *, \
 	  (struct pn_ibv_context *context, int entries, void *owner, struct pn_ibv_comp_channel *channel, int vector), \
 	  (context, entries, owner, channel, vector)) \
-	X(create_srq, "1.1", struct pn_ibv_srq *, (void *pd, struct pn_ibv_srq_init_attr *attr), (pd, attr)) \
 	X(create_qp, "1.1", struct pn_ibv_qp *, (void *pd, struct pn_ibv_qp_init_attr *attr), (pd, attr))
 
 // The results of these are turned into 0 or an errno.
-// The exported ibv_query_port fills an older, shorter struct, which is the start of today's.
 #define PN_ERRNO_CALLS(X) \
 	X(close_device, "1.1", int, (struct pn_ibv_context *context), (context)) \
 	X(query_device, "1.1", int, (struct pn_ibv_context *context, struct pn_ibv_device_attr *attr), (context, attr)) \
@@ -51,9 +54,7 @@ struct pn_send {
 	X(dealloc_pd, "1.1", int, (void *pd), (pd)) \
 	X(dereg_mr, "1.1", int, (struct pn_ibv_mr *mr), (mr)) \
 	X(destroy_comp_channel, "1.0", int, (struct pn_ibv_comp_channel *channel), (channel)) \
-	X(resize_cq, "1.1", int, (struct pn_ibv_cq *cq, int entries), (cq, entries)) \
 	X(destroy_cq, "1.1", int, (struct pn_ibv_cq *cq), (cq)) \
-	X(destroy_srq, "1.1", int, (struct pn_ibv_srq *srq), (srq)) \
 	X(modify_qp, "1.1", int, (struct pn_ibv_qp *qp, struct pn_ibv_qp_attr *attr, int mask), (qp, attr, mask)) \
 	X(destroy_qp, "1.1", int, (struct pn_ibv_qp *qp), (qp))
 
@@ -64,15 +65,18 @@ PN_ERRNO_CALLS(PN_PROTOTYPE)
 // pn_load gives 0, or -1 with the loader's complaint in why.
 int pn_load(char *why, size_t size);
 
+// pn_features says what the library and the kernel can do.
+enum { PN_RELAXED_ORDERING = 1, PN_COPY_ON_FORK = 2 };
+int pn_features(void);
+
 struct pn_ibv_mr *pn_reg_dmabuf_mr(void *pd, int fd, uint64_t offset, uint64_t addr, size_t length, int access);
 
-// pn_poll_cq gives the number of completions, or less than 0.
-int pn_poll_cq(struct pn_ibv_cq *cq, int count, struct pn_ibv_wc *completions);
-int pn_req_notify_cq(struct pn_ibv_cq *cq);
+// pn_poll_cqs gives the number of completions, or less than 0.
+int pn_poll_cqs(const uintptr_t *cqs, int cq_count, int most, struct pn_ibv_wc *completions);
+int pn_req_notify_cqs(struct pn_ibv_cq **cqs, int count);
 void pn_clear_cq_events(struct pn_ibv_comp_channel *channel);
 
-int pn_post_receives(struct pn_ibv_srq *srq, uint64_t id_base, uint64_t addr, uint32_t size,
-		     uint32_t lkey, const int32_t *slots, int count);
-int pn_post_sends(struct pn_ibv_qp *qp, const struct pn_send *sends, int count, const uint8_t *inline_bytes);
+// pn_post gives 1 if any request has a refusal, and otherwise 0.
+int pn_post(struct pn_request *requests, int count, const uint8_t *inline_bytes);
 
 #endif

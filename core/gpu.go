@@ -31,8 +31,8 @@ type GPUAllocation struct {
 	Direct bool
 }
 
-// A GPU is one device. Values are comparable, and all methods are safe for concurrent
-// use. None waits for a kernel that is running, which may itself be waiting for the transfer. Errors that say nothing else match [ErrGPU].
+// A GPU is one device. Values are comparable, and all methods are safe for concurrent use.
+// None waits for a kernel that may itself be waiting for a transfer. Errors that say nothing else match [ErrGPU].
 type GPU interface {
 	Info() GPUInfo
 
@@ -44,7 +44,7 @@ type GPU interface {
 	// and they have the same length. It waits for none of the caller's streams.
 	Copy(dst, src []byte) error
 
-	// Lock makes copies to and from host memory faster, until unlock is called.
+	// Lock makes copies to and from host memory faster, until unlock is called. That may wait for any kernel.
 	Lock(host []byte) (unlock func() error, err error)
 
 	// Register pins mem for a device, and names the path by which it did.

@@ -81,6 +81,10 @@ func (r *Responder) Barrier(ctx context.Context, scopes ...Scope) error {
 	return r.server.Member.Barrier(ctx, scopes...)
 }
 
+// FixAddresses has each worker's key land at the same address whenever it has the same size, as a CUDA graph needs.
+// A key's next tensor waits until the request with its last has ended, and then overwrites that, even if it was kept.
+func (r *Responder) FixAddresses() { r.server.Exchanges.FixAddresses() }
+
 // ReceiveInto has what a worker sends under a key land at the start of mem, which may be
 // on a GPU, until it is called again for them. With nil, it lands in pool memory again.
 // While one request has mem, the worker's next that needs it waits.

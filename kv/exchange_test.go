@@ -129,6 +129,32 @@ func TestTraceIsInOrderOnTheMonotonicClock(t *testing.T) {
 	assert.Less(t, traces[0].Replied, traces[1].Responded)
 }
 
+func TestEachSizeOfAKeyKeepsItsFixedAddress(t *testing.T) {
+	t.Parallel()
+	j, ws, rs := startExchanges(t, 1, 1, kv.Config{})
+	rs[0].FixAddresses()
+	lengths, out := []int{20_000, 3, 20_001, 20_000, 0, 40_000, 20_001}, one(ramp("y", 1, 0))
+	var handles []kv.Handle
+	for i, length := range lengths {
+		handles = append(handles, j.begin(ws[0], one(ramp("x", length, float32(i+1))), out))
+	}
+	var kept []kv.Tensor
+	for i, length := range lengths {
+		q := j.batch(rs[0])[0]
+		tensor, err := q.Keep(0)
+		require.NoError(t, err)
+		requireSame(t, ramp("x", length, float32(i+1)), tensor)
+		kept = append(kept, tensor)
+		require.NoError(t, errors.Join(q.Respond(j.ctx, ramp("", 1, 1)), handles[i].Wait(j.ctx)))
+	}
+	for i, first := range map[int]int{1: 0, 3: 0, 5: 2, 6: 2} {
+		assert.Same(t, &kept[first].Data[0], &kept[i].Data[0])
+	}
+	for _, tensor := range kept {
+		require.NoError(t, tensor.Free())
+	}
+}
+
 func TestNamedMemoryTakesOneRequestAtATime(t *testing.T) {
 	t.Parallel()
 	j, ws, rs := startExchanges(t, 1, 1, kv.Config{})

@@ -273,7 +273,7 @@ func (t *deviceTier) trim(ticks int64) {
 		}
 	}
 	t.mu.Unlock()
-	// Freeing waits for running kernels, and one of them may wait for a transfer that needs the mutex.
+	// Freeing is slow, so it is done without the mutex.
 	for _, a := range unused {
 		if err := a.GPU.Free(a); err != nil {
 			t.logger.Warn("freeing GPU memory failed", "error", err)

@@ -92,7 +92,7 @@ func (provider) Inspect(context.Context, core.Env) (findings []core.Finding) {
 	if visible, ok := os.LookupEnv("CUDA_VISIBLE_DEVICES"); ok {
 		driver.Text += fmt.Sprintf("; CUDA_VISIBLE_DEVICES is %q", visible)
 	}
-	findings = append(findings, driver)
+	findings = append(findings, driver, core.Finding{Subject: "CUDA", Text: "NVIDIA GPU: ran on a model of it"})
 	if m.noNVML != nil {
 		findings = append(findings, core.Finding{
 			Subject: "NVML", Text: m.noNVML.Error(),

@@ -36,6 +36,7 @@ func own(on core.GPU) (*gpu, []uintptr, error) {
 	if !ok {
 		return nil, nil, core.Errorf(core.ErrInvalid, "the GPU is not one of gdr's")
 	}
+	g.hasFlags.Store(true)
 	kernels, err := g.kernels()
 	return g, kernels, err
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/dustin/go-humanize"
@@ -23,6 +24,10 @@ type gpu struct {
 	kernels func() ([]uintptr, error)
 	probe   func() ([]byte, error) // see Flush
 	imports imports
+	exports exports
+
+	late     atomic.Int32 // calls that run aside, and have not ended in time
+	hasFlags atomic.Bool  // a kernel may be waiting for the host
 
 	mu     sync.Mutex
 	fences []*fence // for reuse
@@ -36,9 +41,11 @@ func newGPU(d cuda.Device, info core.GPUInfo) *gpu {
 	})
 	g.kernels = sync.OnceValues(g.compile)
 	g.probe = sync.OnceValues(func() ([]byte, error) {
-		c, _ := g.context() // Flush has made it.
-		mem, err := c.Alloc(len(flushByte))
-		return mem, g.failed("allocate", err)
+		c, err := g.context()
+		if err != nil {
+			return nil, err
+		}
+		return g.alloc(c, len(flushByte))
 	})
 	return g
 }
@@ -59,7 +66,7 @@ func (g *gpu) Alloc(n int) (core.GPUAllocation, error) {
 	if err != nil {
 		return core.GPUAllocation{}, err
 	}
-	mem, err := c.Alloc(n)
+	mem, err := g.alloc(c, n)
 	if errors.Is(err, cuda.ErrOutOfMemory) {
 		return core.GPUAllocation{}, core.Errorf(core.ErrPoolLimit, "allocate %s on GPU %d: it is full", humanize.IBytes(uint64(n)), g.info.Index).
 			Fix("keep fewer tensors there, or have the framework's allocator leave some room")
@@ -74,12 +81,36 @@ func (g *gpu) Alloc(n int) (core.GPUAllocation, error) {
 	return a, err
 }
 
+// alloc prefers memory that a card can reach, which it cannot always wait for.
+func (g *gpu) alloc(c cuda.Context, n int) ([]byte, error) {
+	if !g.hasFlags.Load() {
+		return c.Alloc(n)
+	}
+	if g.late.Load() == 0 {
+		var mem []byte
+		var err error
+		done, inTime := g.aside(func() { mem, err = c.Alloc(n) })
+		if inTime {
+			return mem, err
+		}
+		go func() {
+			if <-done; err == nil {
+				_ = c.Free(mem) // Nobody has used it.
+			}
+		}()
+	}
+	return c.AllocNow(n)
+}
+
 func (g *gpu) Free(a core.GPUAllocation) error {
 	c, err := g.context()
 	if err != nil {
 		return err
 	}
-	return g.failed("free memory", c.Free(a.Memory))
+	if _, inTime := g.aside(func() { err = c.Free(a.Memory) }); !inTime {
+		return nil
+	}
+	return g.failed("free memory", err)
 }
 
 func (g *gpu) Copy(dst, src []byte) error {
@@ -92,13 +123,19 @@ func (g *gpu) Copy(dst, src []byte) error {
 
 func (g *gpu) Lock(host []byte) (func() error, error) {
 	c, err := g.context()
-	if err == nil {
-		err = g.failed("lock host memory", c.Lock(host))
-	}
 	if err != nil {
 		return nil, err
 	}
-	return func() error { return g.failed("unlock host memory", c.Unlock(host)) }, nil
+	done, inTime := g.aside(func() { err = c.Lock(host) })
+	if inTime && err != nil {
+		return nil, g.failed("lock host memory", err)
+	}
+	return func() error {
+		if <-done; err != nil {
+			return nil
+		}
+		return g.failed("unlock host memory", c.Unlock(host))
+	}, nil
 }
 
 // Register tries a dma-buf first, which needs no module from outside the kernel.
@@ -169,7 +206,10 @@ func (g *gpu) Fence(r core.Ready) (core.Fence, error) {
 	var done bool
 	if r.Event != 0 {
 		done, err = c.Passed(r.Event)
-	} else {
+	} else if done, err = c.Capturing(r.Stream); done {
+		return nil, core.Errorf(core.ErrInvalid, "the stream of a tensor on GPU %d is capturing a graph, which cannot hold a call", g.info.Index).
+			Fix("make the call outside the capture, and have the graph wait for it with a flag")
+	} else if err == nil {
 		done, err = c.Idle(r.Stream)
 	}
 	if err != nil || done {

@@ -4,6 +4,8 @@ package gdr
 
 import (
 	"encoding/binary"
+	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,13 +13,15 @@ import (
 	"github.com/pinion-ps/pinion/providers/gdr/internal/cuda"
 )
 
-const (
-	// importLife is how long an unused mapping stays, at least and at most twice. It keeps
-	// memory that its owner has freed from being used again, and opening it anew takes
-	// a good part of a millisecond. A pool frees its memory later than this.
-	importLife = 2 * time.Second
+// Memory must not be freed while another process has it open, and only that process knows when it has closed it. So no
+// tensor is ever exported. Each piece is copied to a slot of one allocation, which lasts as long as the process.
 
-	maxImports = 1024
+const (
+	// exportSlots is enough for four peers to have all their pieces under way.
+	exportSlots = 32
+
+	// importLife is how long an unused mapping stays, at least and at most twice. Its owner may have exited.
+	importLife = time.Minute
 )
 
 // self tells this process's shares from others'.
@@ -25,19 +29,19 @@ var self = core.NewID()
 
 // A share is an allocation, and where in it a piece starts:
 //
-//	process, id, start, size, offset uint64; the handle
+//	process, id, offset uint64; the handle
 type share struct {
 	origin
-	start, size, offset uint64 // start is in the owner's address space
-	handle              cuda.IPCHandle
+	offset uint64
+	handle cuda.IPCHandle
 }
 
 type origin struct{ process, id uint64 }
 
-const shareSize = 5*8 + len(cuda.IPCHandle{})
+const shareSize = 3*8 + len(cuda.IPCHandle{})
 
 func (s *share) append(b []byte) []byte {
-	for _, n := range [...]uint64{s.process, s.id, s.start, s.size, s.offset} {
+	for _, n := range [...]uint64{s.process, s.id, s.offset} {
 		b = binary.LittleEndian.AppendUint64(b, n)
 	}
 	return append(b, s.handle[:]...)
@@ -48,28 +52,75 @@ func parseShare(b []byte) (s share, ok bool) {
 		return s, false
 	}
 	field := func(i int) uint64 { return binary.LittleEndian.Uint64(b[8*i:]) }
-	return share{origin{field(0), field(1)}, field(2), field(3), field(4), cuda.IPCHandle(b[5*8:])}, true
+	return share{origin{field(0), field(1)}, field(2), cuda.IPCHandle(b[3*8:])}, true
 }
 
-func (g *gpu) Share(b, mem []byte) ([]byte, error) {
+// exports are the slots of one GPU.
+type exports struct {
+	start sync.Once
+	mu    sync.Mutex
+	free  []*slot
+	err   error
+}
+
+// A slot implements [core.Shared].
+type slot struct {
+	exports     *exports
+	mem, handle []byte
+}
+
+func (s *slot) Handle() []byte { return s.handle }
+
+func (s *slot) Release() {
+	s.exports.mu.Lock()
+	defer s.exports.mu.Unlock()
+	s.exports.free = append(s.exports.free, s)
+}
+
+func (g *gpu) Share(mem []byte) (core.Shared, error) {
 	c, err := g.context()
 	if err != nil {
-		return b, err
+		return nil, err
 	}
-	a, err := provider{}.Find(mem)
+	g.exports.start.Do(func() { g.aside(func() { g.export(c) }) })
+	s, err := g.exports.take()
+	if s == nil {
+		return nil, err
+	}
+	if err = g.Copy(s.mem[:len(mem)], mem); err != nil {
+		s.Release()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (e *exports) take() (s *slot, err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if last := len(e.free) - 1; last >= 0 {
+		s, e.free = e.free[last], e.free[:last]
+	}
+	return s, e.err
+}
+
+func (g *gpu) export(c cuda.Context) {
+	e, s := &g.exports, share{origin: origin{self, uint64(g.info.Index)}}
+	mem, err := c.Alloc(exportSlots * core.MaxPin)
+	if err == nil {
+		if s.handle, err = c.Export(mem); err != nil {
+			err = errors.Join(err, c.Free(mem))
+		}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if err != nil {
-		return b, err
+		e.err = core.Errorf(core.ErrUnavailable, "export %d MiB of GPU %d for CUDA IPC: %w", exportSlots*core.MaxPin>>20, g.info.Index, err)
+		return
 	}
-	if !a.Direct {
-		return b, core.Errorf(core.ErrUnavailable, "CUDA IPC takes only memory from cudaMalloc").
-			Fix("in PyTorch, leave expandable_segments and the cudaMallocAsync back end off")
+	for part := range slices.Chunk(mem, core.MaxPin) {
+		e.free = append(e.free, &slot{e, part, s.append(nil)})
+		s.offset += core.MaxPin
 	}
-	start := cuda.Address(a.Memory)
-	s := share{origin: origin{self, a.ID}, start: uint64(start), size: uint64(len(a.Memory)), offset: uint64(cuda.Address(mem) - start)}
-	if s.handle, err = c.Export(a.Memory); err != nil {
-		return b, core.Errorf(core.ErrUnavailable, "export memory of GPU %d for CUDA IPC: %w", g.info.Index, err)
-	}
-	return s.append(b), nil
 }
 
 // imports are other processes' allocations that one GPU has mapped.
@@ -80,7 +131,6 @@ type imports struct {
 }
 
 type mapping struct {
-	share
 	mem   []byte
 	fresh bool // used since the last sweep
 }
@@ -114,13 +164,6 @@ func (g *gpu) open(c cuda.Context, s share) (*mapping, error) {
 	if s.process == self {
 		return nil, core.Errorf(core.ErrUnavailable, "both sides are in one process, where CUDA IPC does not work")
 	}
-	// The driver refuses a handle while an earlier allocation at its address is mapped.
-	for key, old := range in.mapped {
-		if old.process == s.process && old.start < s.start+s.size && s.start < old.start+old.size || len(in.mapped) >= maxImports {
-			delete(in.mapped, key)
-			_ = c.Unimport(old.mem) // Whatever is wrong shows in the import.
-		}
-	}
 	mem, err := c.Import(s.handle)
 	if err != nil {
 		return nil, core.Errorf(core.ErrUnavailable, "open the peer's memory on GPU %d by CUDA IPC: %w", g.info.Index, err).
@@ -129,7 +172,7 @@ func (g *gpu) open(c cuda.Context, s share) (*mapping, error) {
 	if in.sweeper == nil {
 		in.mapped, in.sweeper = map[origin]*mapping{}, time.AfterFunc(importLife, func() { in.sweep(c) })
 	}
-	in.mapped[s.origin] = &mapping{share: s, mem: mem}
+	in.mapped[s.origin] = &mapping{mem: mem}
 	return in.mapped[s.origin], nil
 }
 

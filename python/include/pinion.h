@@ -116,6 +116,12 @@ pinion_error *pinion_alloc(pinion_tensor *tensor, int gpu);
 /* Frees the tensor's buffer, if it has one. On a GPU it is not used again before the tensor is ready. */
 pinion_error *pinion_free(pinion_tensor *tensor);
 
+/*
+ * The same for a tensor that several streams have used. If one of them is capturing a graph,
+ * which may use the memory at any later time, that is never used again.
+ */
+pinion_error *pinion_free_after(pinion_tensor *tensor, void *const *streams, size_t count);
+
 /* Copies between tensors of one size, wherever they lie. It waits for no stream. */
 pinion_error *pinion_copy(const pinion_tensor *dst, const pinion_tensor *src);
 
@@ -453,6 +459,12 @@ pinion_error *pinion_refuse(uint64_t request, const char *why);
 
 /* Has what a worker sends under the tensor's key land in its memory, one request at a time. With no data, it stops that. */
 pinion_error *pinion_receive_into(pinion_node node, int worker, const pinion_tensor *tensor);
+
+/*
+ * Has each worker's key land at the same address whenever it has the same size, as a CUDA graph needs.
+ * A key's next tensor waits until the request with its last has ended, and then overwrites that, even if it was kept.
+ */
+pinion_error *pinion_fix_addresses(pinion_node node);
 
 /* Flags, by which a GPU stream signals the host or waits for it, also inside a graph */
 

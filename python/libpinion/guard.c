@@ -51,7 +51,8 @@ char **current_environment(void) {
 #define TENSORS const pinion_tensor *
 
 pinion_error *pinion_alloc(pinion_tensor *t, int gpu) GO(goAlloc(t, gpu))
-pinion_error *pinion_free(pinion_tensor *t) GO(goFree(t))
+pinion_error *pinion_free(pinion_tensor *t) GO(goFree(t, NULL, 0))
+pinion_error *pinion_free_after(pinion_tensor *t, void *const *streams, size_t count) GO(goFree(t, streams, count))
 pinion_error *pinion_copy(TENSORS dst, TENSORS src) GO(goCopy(dst, src))
 pinion_error *pinion_open(CONTEXT, pinion_role role, const char *const *settings, pinion_node *n) GO(goOpen(x, role, settings, n))
 pinion_error *pinion_close(pinion_node n) GO(goClose(n))
@@ -99,6 +100,7 @@ pinion_error *pinion_next_batch(CONTEXT, pinion_node n, int keep, pinion_request
 pinion_error *pinion_respond(CONTEXT, uint64_t request, TENSORS t, size_t count, pinion_call *later) GO(goRespond(x, request, t, count, later))
 pinion_error *pinion_refuse(uint64_t request, const char *why) GO(goRefuse(request, why))
 pinion_error *pinion_receive_into(pinion_node n, int worker, TENSORS t) GO(goReceiveInto(n, worker, t))
+pinion_error *pinion_fix_addresses(pinion_node n) GO(goFixAddresses(n))
 pinion_error *pinion_map_flag(int gpu, void *host, void **mapped) GO(goMapFlag(gpu, (uintptr_t)host, (uintptr_t *)mapped))
 pinion_error *pinion_queue_flag(int gpu, void *stream, pinion_flag_op op, int64_t *flag, int64_t *count)
 	GO(goQueueFlag(gpu, (uintptr_t)stream, op, (uintptr_t)flag, (uintptr_t)count))

@@ -143,7 +143,10 @@ func alloc(t *C.pinion_tensor, gpu C.int) (b core.Buffer, err error) {
 }
 
 //export goFree
-func goFree(t *C.pinion_tensor) *C.pinion_error {
+func goFree(t *C.pinion_tensor, streams *uintptr, count C.size_t) *C.pinion_error {
+	if streams == nil && count > 0 {
+		return fail(errNull)
+	}
 	if t == nil || t.buffer == 0 {
 		return nil
 	}
@@ -154,24 +157,48 @@ func goFree(t *C.pinion_tensor) *C.pinion_error {
 	if t.buffer, t.data = 0, nil; b.gpu == C.PINION_HOST {
 		return fail(leftToChildren.free(b))
 	}
-	var fence core.Fence
+	uses := []core.Ready{ready(t)}
+	for _, stream := range unsafe.Slice(streams, count) {
+		uses = append(uses, core.Ready{Stream: stream})
+	}
 	gpu, err := nthGPU(C.int(b.gpu))
-	if err == nil {
-		fence, err = gpu.Fence(ready(t))
-	}
-	if fence == nil {
-		return fail(errors.Join(err, b.owner.Free()))
-	}
-	// It ends with the stream's work, or with the GPU.
-	go func() {
-		defer fence.Release()
-		for passed, err := false, error(nil); !passed && err == nil; passed, err = fence.Passed() {
-			time.Sleep(time.Millisecond)
+	var fences []core.Fence
+	for i := 0; i < len(uses) && err == nil; i++ {
+		if uses[i].Stream == perThreadStream {
+			uses[i].Stream = 0
 		}
-		_ = b.owner.Free() // The table gave it out once.
-	}()
-	return nil
+		var fence core.Fence
+		if fence, err = gpu.Fence(uses[i]); fence != nil {
+			fences = append(fences, fence)
+		}
+	}
+	// Memory whose work cannot be waited for is kept.
+	free := func() error {
+		for _, fence := range fences {
+			// It ends with the stream's work, or with the GPU.
+			for passed, err := fence.Passed(); !passed && err == nil; passed, err = fence.Passed() {
+				time.Sleep(time.Millisecond)
+			}
+			fence.Release()
+		}
+		if err != nil {
+			return nil
+		}
+		return b.owner.Free()
+	}
+	if len(fences) > 0 {
+		go func() { _ = free() }() // The table gave it out once.
+	} else if failure := free(); failure != nil {
+		return fail(failure)
+	}
+	if errors.Is(err, core.ErrInvalid) { // A graph is being captured.
+		return nil
+	}
+	return fail(err)
 }
+
+// perThreadStream is another stream on each thread, and a tensor may be freed on any. The default stream waits for all of them.
+const perThreadStream = 2
 
 //export goCopy
 func goCopy(dst, src *C.pinion_tensor) *C.pinion_error {

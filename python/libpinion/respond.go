@@ -92,7 +92,7 @@ func give(out *C.pinion_request, from kv.Request, keep bool) error {
 	}
 	if err != nil {
 		for i := range from.Tensors {
-			C.pinion_free_error(goFree(&described[i]))
+			C.pinion_free_error(goFree(&described[i], nil, 0))
 		}
 		_, _ = requests.remove(id) // It may never have been added.
 		return errors.Join(err, from.Refuse(err))
@@ -150,6 +150,15 @@ func goRefuse(id C.uint64_t, why *C.char) *C.pinion_error {
 	if err == nil {
 		err = q.Refuse(errors.New(C.GoString(why)))
 		spareRequests.Put(q)
+	}
+	return fail(err)
+}
+
+//export goFixAddresses
+func goFixAddresses(n C.pinion_node) *C.pinion_error {
+	r, err := asResponder(n)
+	if err == nil {
+		r.FixAddresses()
 	}
 	return fail(err)
 }

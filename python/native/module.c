@@ -112,7 +112,7 @@ static PyMethodDef functions[] = {
 	PLAIN(tables), PLAIN(checkpoint), PLAIN(regroup), PLAIN(step), PLAIN(rows), PLAIN(bags), PLAIN(delete_rows), PLAIN(next_rows),
 	PLAIN(delete), PLAIN(begin), PLAIN(commit),
 	PLAIN(publish), PLAIN(fetch), PLAIN(open_version), PLAIN(versions), PLAIN(unpublish),
-	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into),
+	PLAIN(empty), PLAIN(view), PLAIN(copy), PLAIN(map_flag), PLAIN(queue_flag), PLAIN(receive_into), PLAIN(fix_addresses),
 	QUICK(push), QUICK(pull), QUICK(push_pull), QUICK(exchange), QUICK(wait), QUICK(poll), QUICK(spent),
 	PLAIN(settle), PLAIN(before_fork), {"after_fork", py_after_fork, METH_O, NULL},
 	QUICK(next_batch), QUICK(respond), QUICK(refuse), QUICK(collective), PLAIN(subgroup),

@@ -13,7 +13,7 @@
 
 #define FUNCTIONS(X) \
 	X(free_error) X(alloc) X(free) X(copy) X(open) X(close) X(describe) X(stats) X(barrier) X(await_start) X(await_end) X(wait) X(poll) \
-	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(map_flag) X(queue_flag) \
+	X(push) X(pull) X(list) X(push_pull) X(send_exchange) X(next_batch) X(respond) X(refuse) X(receive_into) X(fix_addresses) X(free_after) X(map_flag) X(queue_flag) \
 	X(regroup) X(checkpoint) X(delete) X(step) X(pull_rows) X(push_rows) X(pull_bags) X(delete_rows) X(next_rows) X(tables) X(begin) X(commit) \
 	X(invite) X(accept) X(subgroup) X(call_group) X(publish) X(fetch) X(open_version) X(versions) X(unpublish)
 
@@ -93,6 +93,8 @@ typedef struct Tensor {
 	hold base;       // if the memory is another object's
 	struct Tensor *next, **link; // among those of which a forked child gets a copy
 	void *copy;      // during a fork
+	void **streams;  // all that it has been lent to
+	size_t stream_count;
 	int64_t axes[];  // the shape, then the strides in bytes, then in elements
 } Tensor;
 
@@ -185,6 +187,7 @@ PyObject *py_unpublish(PyObject *module, PyObject *args);
 FAST(collective);
 PyObject *py_subgroup(PyObject *module, PyObject *args);
 FAST(next_batch); FAST(respond); FAST(refuse);
+PyObject *py_fix_addresses(PyObject *module, PyObject *args);
 PyObject *py_receive_into(PyObject *module, PyObject *args);
 PyObject *py_empty(PyObject *module, PyObject *args);
 PyObject *py_view(PyObject *module, PyObject *args);

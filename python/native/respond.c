@@ -99,6 +99,12 @@ FAST(refuse) {
 	return !why || check(lib.refuse(id, why)) ? NULL : Py_NewRef(Py_None);
 }
 
+PyObject *py_fix_addresses(PyObject *Py_UNUSED(module), PyObject *args) {
+	unsigned long long node;
+	blocking b;
+	return !PyArg_ParseTuple(args, "K", &node) || prepare(&b, Py_None) || BLOCK(&b, lib.fix_addresses(node)) ? NULL : Py_NewRef(Py_None);
+}
+
 PyObject *py_receive_into(PyObject *Py_UNUSED(module), PyObject *args) {
 	unsigned long long node;
 	int worker;

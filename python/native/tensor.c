@@ -27,7 +27,8 @@ static void dealloc(Tensor *self) {
 	drop_copy(self);
 	forget_private(self);
 	if (self->t.buffer)
-		lib.free_error(lib.free(&self->t)); // It fails only in a forked child.
+		lib.free_error(lib.free_after(&self->t, self->streams, self->stream_count)); // It fails only in a forked child, or with the GPU.
+	free(self->streams);
 	let_go(&self->base);
 	PyObject_Free(self);
 	Py_DECREF(tensor_type);
@@ -76,6 +77,20 @@ static PyObject *dlpack_device(Tensor *self, PyObject *Py_UNUSED(none)) {
 	return self->t.gpu == PINION_HOST ? Py_BuildValue("ii", DL_CPU, 0) : Py_BuildValue("ii", DL_CUDA, self->t.gpu);
 }
 
+// Calls wait for the last stream that a tensor was lent to, and the freeing of its memory waits for all.
+// DLPack's 1 is the default stream. Its 2 is the lending thread's own, for which the default stream waits on any thread.
+static int lend(Tensor *self, long long handle) {
+	self->t.after = handle <= 2 ? NULL : (void *)handle;
+	for (size_t i = 0; i < self->stream_count; i++)
+		if (self->streams[i] == self->t.after)
+			return 0;
+	void **more = realloc(self->streams, (self->stream_count + 1) * sizeof *more);
+	if (!more)
+		return PyErr_NoMemory(), -1;
+	(self->streams = more)[self->stream_count++] = self->t.after;
+	return 0;
+}
+
 static PyObject *dlpack(Tensor *self, PyObject *args, PyObject *keywords) {
 	static char *names[] = {"stream", "max_version", "dl_device", "copy", NULL};
 	PyObject *stream = Py_None, *version = Py_None, *device = Py_None, *copy = Py_None;
@@ -86,13 +101,9 @@ static PyObject *dlpack(Tensor *self, PyObject *args, PyObject *keywords) {
 		return NULL;
 	if (copy == Py_True || to_type != type || to_id != id)
 		return PyErr_Format(PyExc_BufferError, "a pinion.Tensor lends only its own memory: use pinion.copy");
-	if (!host && stream != Py_None) {
-		long long handle = PyLong_AsLongLong(stream);
-		if (PyErr_Occurred())
-			return NULL;
-		if (handle >= 0) // Calls and the freeing of the memory wait for this stream. 1 is the default one.
-			t->after = handle == 1 ? NULL : (void *)handle;
-	}
+	long long handle = host || stream == Py_None ? 1 : PyLong_AsLongLong(stream);
+	if (PyErr_Occurred() || (!host && handle >= 0 && lend(self, handle)))
+		return NULL;
 	dl_tensor d = {t->data, type, id, t->dims, dtypes[t->dtype].code, dtypes[t->dtype].bits, 1, self->axes, self->axes + 2 * t->dims, 0};
 	void *managed = malloc(sizeof(dl_versioned));
 	if (!managed)

@@ -4,7 +4,11 @@
 //   - each stream is a thread, and does each piece of work late;
 //   - a call that needs a context fails without one;
 //   - what a card writes stays out of sight until it is flushed;
-//   - a freed address is handed out again.
+//   - a freed address is handed out again;
+//   - each thread has a default stream of its own, for which the legacy one waits;
+//   - allocating, freeing, locking host memory, closing a handle and loading kernels wait for every stream;
+//   - a stream that is capturing a graph cannot be asked for its work, and that spoils the capture;
+//   - freeing memory that another process has open ends this one.
 //
 // It has two GPUs of 256 MiB, and obeys CUDA_VISIBLE_DEVICES. With STANDIN_NO_IPC, no
 // handle can be opened. With OLD defined, it lacks a symbol that Pinion needs.
@@ -15,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -42,6 +47,8 @@ static __thread int depth;
 #define NEEDS_START if (!started) return CUDA_ERROR_NOT_INITIALIZED
 #define NEEDS_CONTEXT if (!depth) return CUDA_ERROR_INVALID_CONTEXT
 #define CURRENT stack[depth - 1]
+
+static void wait_for_device(void);
 
 CUresult cuInit(unsigned flags) {
 	LOCKED;
@@ -88,7 +95,7 @@ struct allocation {
 	char *window; // what a card sees, or NULL
 	CUcontext context;
 	unsigned long long id;
-	int fd, host, managed;
+	int fd, host, managed, opened;
 	struct handle {
 		int pid, fd;
 		CUdeviceptr start;
@@ -122,12 +129,19 @@ static struct allocation *add(struct allocation new) {
 // A window stays mapped, as a card that has it registered would keep it.
 static CUresult drop(CUdeviceptr start, int host, int imported) {
 	LOCKED;
+	wait_for_device();
 	struct allocation **at = &allocations;
 	while (*at && (*at)->start != start)
 		at = &(*at)->next;
 	struct allocation *a = *at;
 	if (!a || a->host != host || !a->from.pid != !imported)
 		return CUDA_ERROR_INVALID_VALUE;
+	if (imported && --a->opened)
+		return CUDA_SUCCESS;
+	if (!host && !imported && flock(a->fd, LOCK_EX | LOCK_NB)) {
+		fprintf(stderr, "stand-in: memory was freed while another process had it open\n");
+		abort();
+	}
 	if (!host) {
 		munmap(a->bytes, a->size);
 		close(a->fd);
@@ -139,9 +153,11 @@ static CUresult drop(CUdeviceptr start, int host, int imported) {
 	return CUDA_SUCCESS;
 }
 
-static CUresult allocate(CUdeviceptr *address, size_t size, int managed) {
+static CUresult allocate(CUdeviceptr *address, size_t size, int managed, int waits) {
 	NEEDS_CONTEXT;
 	LOCKED;
+	if (waits)
+		wait_for_device();
 	if (size > CAPACITY - CURRENT->used)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	int fd = memfd_create("stand-in", MFD_CLOEXEC);
@@ -151,13 +167,16 @@ static CUresult allocate(CUdeviceptr *address, size_t size, int managed) {
 	return *address = add((struct allocation){.size = size, .fd = fd, .managed = managed})->start, CUDA_SUCCESS;
 }
 
-CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { return allocate(address, size, 0); }
-CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) { return allocate(address, size, 1); }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { return allocate(address, size, 0, 1); }
+// Such memory can be neither exported nor pinned, as managed memory cannot.
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) { return allocate(address, size, 1, 0); }
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) { return allocate(address, size, 1, 1); }
 CUresult cuMemFree(CUdeviceptr address) { NEEDS_CONTEXT; return drop(address, 0, 0); }
 
 CUresult cuMemHostRegister(void *host, size_t size, unsigned flags) {
 	NEEDS_CONTEXT;
 	LOCKED;
+	wait_for_device();
 	if (find((CUdeviceptr)host))
 		return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 	add((struct allocation){.start = (CUdeviceptr)host, .size = size, .bytes = host, .host = 1});
@@ -239,13 +258,13 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
 		return CUDA_ERROR_INVALID_CONTEXT;
 	for (struct allocation *a = allocations; a; a = a->next)
 		if (a->context == CURRENT && a->from.pid == h.pid && a->from.start == h.start)
-			return CUDA_ERROR_ALREADY_MAPPED;
+			return a->opened++, *address = a->start, CUDA_SUCCESS;
 	char path[64];
 	snprintf(path, sizeof path, "/proc/%d/fd/%d", h.pid, h.fd);
 	int fd = getenv("STANDIN_NO_IPC") ? -1 : open(path, O_RDWR | O_CLOEXEC);
-	if (fd < 0)
+	if (fd < 0 || flock(fd, LOCK_SH))
 		return CUDA_ERROR_MAP_FAILED;
-	return *address = add((struct allocation){.size = h.size, .fd = fd, .from = h})->start, CUDA_SUCCESS;
+	return *address = add((struct allocation){.size = h.size, .fd = fd, .opened = 1, .from = h})->start, CUDA_SUCCESS;
 }
 #endif
 
@@ -286,6 +305,8 @@ struct work {
 	int (*run)(struct work *); // gives 0 to be run again
 	CUdeviceptr a, b;
 	size_t size;
+	CUstream other; // or NULL; it must have done so many first
+	unsigned long after;
 	struct work *next;
 };
 
@@ -293,7 +314,30 @@ struct CUstream_st {
 	struct work *first, **end;
 	unsigned long queued, done;
 	CUresult failure;
+	CUcontext context;
+	int blocking; // the legacy stream waits for it
+	CUstreamCaptureStatus capture;
+	CUgraph graph;
+	CUstream next;
 };
+
+struct CUgraph_st {
+	struct work *first, **end;
+};
+
+static CUstream streams;
+
+// The mutex is held.
+static void wait_for_count(CUstream s, unsigned long count) {
+	while (s->done < count)
+		pthread_cond_wait(&changed, &mutex);
+}
+
+static void wait_for_device(void) {
+	for (CUstream s = streams; s; s = s->next)
+		if (s->context == CURRENT)
+			wait_for_count(s, s->queued);
+}
 
 struct CUevent_st {
 	CUstream stream;
@@ -309,7 +353,9 @@ static void *run_stream(void *argument) {
 		usleep(LATE_US);
 		pthread_mutex_lock(&mutex);
 		struct work *w = s->first;
-		if (!reach(w->a, w->size) || !reach(w->b, w->size))
+		if (w->other)
+			wait_for_count(w->other, w->after);
+		else if (!reach(w->a, w->size) || !reach(w->b, w->size))
 			s->failure = CUDA_ERROR_INVALID_VALUE;
 		else if (!w->run(w))
 			continue;
@@ -322,47 +368,96 @@ static void *run_stream(void *argument) {
 	return NULL;
 }
 
-static CUstream new_stream(void) {
+// These four are called with the mutex.
+
+static CUstream new_stream(int blocking) {
 	CUstream s = calloc(1, sizeof *s);
 	pthread_t thread;
-	s->end = &s->first;
+	s->end = &s->first, s->context = CURRENT, s->blocking = blocking, s->next = streams;
 	pthread_create(&thread, NULL, run_stream, s);
-	return s;
+	return streams = s;
+}
+
+static void append(struct work ***end, struct work w) {
+	w.next = NULL;
+	**end = memcpy(malloc(sizeof w), &w, sizeof w);
+	*end = &(**end)->next;
+}
+
+static void push(CUstream s, struct work w) {
+	append(&s->end, w);
+	s->queued++;
+	pthread_cond_broadcast(&changed);
 }
 
 static CUstream stream_of(CUstream s) {
+	static __thread CUstream own[GPUS];
 	if (s > CU_STREAM_PER_THREAD)
 		return s;
-	return CURRENT->default_stream = CURRENT->default_stream ?: new_stream();
+	if (s == CU_STREAM_PER_THREAD)
+		return own[CURRENT - contexts] = own[CURRENT - contexts] ?: new_stream(1);
+	CUstream legacy = CURRENT->default_stream = CURRENT->default_stream ?: new_stream(0);
+	for (s = streams; s; s = s->next)
+		if (s->blocking && s->context == CURRENT && s->first)
+			push(legacy, (struct work){.other = s, .after = s->queued});
+	return legacy;
 }
 
 static CUresult queue(CUstream stream, struct work w) {
 	NEEDS_CONTEXT;
 	LOCKED;
 	CUstream s = stream_of(stream);
-	*s->end = memcpy(malloc(sizeof w), &w, sizeof w);
-	s->end = &(*s->end)->next;
-	s->queued++;
-	pthread_cond_broadcast(&changed);
+	s->capture ? append(&s->graph->end, w) : push(s, w);
 	return CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { NEEDS_CONTEXT; return *stream = new_stream(), CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { NEEDS_CONTEXT; LOCKED; return *stream = new_stream(!(flags & CU_STREAM_NON_BLOCKING)), CUDA_SUCCESS; }
+
+#define NO_CAPTURE(s) if (s->capture) return s->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 CUresult cuStreamQuery(CUstream stream) {
 	NEEDS_CONTEXT;
 	LOCKED;
-	return stream_of(stream)->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+	CUstream s = stream_of(stream);
+	NO_CAPTURE(s);
+	return s->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
 	NEEDS_CONTEXT;
 	LOCKED;
 	CUstream s = stream_of(stream);
-	for (unsigned long queued = s->queued; s->done < queued;)
-		pthread_cond_wait(&changed, &mutex);
+	NO_CAPTURE(s);
+	wait_for_count(s, s->queued);
 	CUresult failure = s->failure;
 	return s->failure = CUDA_SUCCESS, failure;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+	NEEDS_CONTEXT;
+	LOCKED;
+	return *status = stream > CU_STREAM_PER_THREAD ? stream->capture : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) {
+	LOCKED;
+	s->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE, s->graph = calloc(1, sizeof *s->graph), s->graph->end = &s->graph->first;
+	return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) {
+	LOCKED;
+	CUresult result = s->capture == CU_STREAM_CAPTURE_STATUS_ACTIVE ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+	return *graph = s->graph, s->capture = CU_STREAM_CAPTURE_STATUS_NONE, result;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph graph, unsigned long long flags) { return *made = (CUgraphExec)graph, CUDA_SUCCESS; }
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+	CUresult result = CUDA_SUCCESS;
+	for (struct work *w = ((CUgraph)graph)->first; w && !result; w = w->next)
+		result = queue(stream, *w);
+	return result;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { NEEDS_CONTEXT; return *event = calloc(1, sizeof **event), CUDA_SUCCESS; }
@@ -379,6 +474,11 @@ CUresult cuEventQuery(CUevent event) {
 	return event->stream && event->stream->done < event->after ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
+CUresult cuEventSynchronize(CUevent event) {
+	LOCKED;
+	return wait_for_count(event->stream, event->after), CUDA_SUCCESS;
+}
+
 static int copy(struct work *w) { return store(w->a, reach(w->b, w->size), w->size), 1; }
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t size, CUstream stream) {
@@ -391,7 +491,7 @@ static long long load(CUdeviceptr address) { return *(volatile long long *)reach
 static int wait_flag(struct work *w) { return load(w->a) >= load(w->b); }
 static int advance_count(struct work *w) { return store(w->b, &(long long){load(w->b) + 1}, 8), 1; }
 
-CUresult cuModuleLoadData(CUmodule *module, const void *source) { NEEDS_CONTEXT; return *module = (CUmodule)strdup(source), CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule *module, const void *source) { NEEDS_CONTEXT; LOCKED; wait_for_device(); return *module = (CUmodule)strdup(source), CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
 	*function = (CUfunction)(!strcmp(name, "write_flag") ? copy : !strcmp(name, "wait_flag") ? wait_flag : !strcmp(name, "advance_count") ? advance_count : NULL);

@@ -30,7 +30,7 @@ func TestGPUAndHostMix(t *testing.T) {
 	eachProvider(t, func(t *testing.T, provider string) {
 		for _, landing := range []*int{nil, new(0)} {
 			j := start(t, provider, 1, landing)
-			j.checkMixes(8192, 1)
+			j.checkMixes(8192, 3)
 			j.checkMixes(1, 37)
 			j.checkMixes(several, 341)
 			j.checkReuse()
@@ -47,7 +47,7 @@ func TestGPUStoreAndRound(t *testing.T) {
 	})
 }
 
-func TestGPUToGPUOnOneHostIsOneCopy(t *testing.T) {
+func TestGPUToGPUOnOneHostStaysOnTheGPUs(t *testing.T) {
 	j := start(t, "shm", 1, new(0))
 	tensor := j.tensor(0, ownGPU, "t", several)
 	fill(tensor, 1)
@@ -57,12 +57,50 @@ func TestGPUToGPUOnOneHostIsOneCopy(t *testing.T) {
 	assert.Equal(t, [2]int64{4 * several, 8 * several}, [2]int64{worker.Shared, server.Shared})
 	assert.Zero(t, worker.Staged+server.Staged+worker.Streamed+server.Streamed)
 
-	// CUDA IPC does not take this kind.
+	// CUDA IPC would not take this kind as it is.
 	tensor = j.tensor(0, managed, "t", 8192)
 	fill(tensor, 1)
 	j.sum([]kv.Tensor{tensor, tensor}, managed, tensor)
 	requireRamp(t, tensor, 2)
-	assert.EqualValues(t, 3*4*8192, j.workers[0].Stats().Transport.Staged)
+	assert.Zero(t, j.workers[0].Stats().Transport.Staged)
+}
+
+// The stand-in ends a process that frees what its peer has open.
+func TestGPUMemoryMayBeFreedAsSoonAsItsCallHasEnded(t *testing.T) {
+	if !rerun(t) {
+		start(t, "shm", 1, new(0)).checkReuse()
+	}
+}
+
+// Nothing has been allocated, locked or exported when the stream is held, and only the exchange's end lets it go.
+func TestGPUAFirstExchangeEndsWhileAStreamWaitsForIt(t *testing.T) {
+	eachProvider(t, func(t *testing.T, provider string) {
+		if rerun(t) {
+			return
+		}
+		j := start(t, provider, 1, new(0))
+		tensor, into := j.tensor(0, ownGPU, "t", several), j.tensor(0, ownGPU, "t", several)
+		fill(tensor, 1)
+		b := holdStream(t, newStream())
+		giveUp := time.AfterFunc(20*time.Second, b.letGo)
+		j.sum([]kv.Tensor{tensor, tensor}, poolGPU, into)
+		pooled := j.tensor(0, poolGPU, "t", several)
+		j.sum([]kv.Tensor{into}, pool, pooled)
+		require.True(t, giveUp.Stop(), "it waited for the stream")
+		b.letGo()
+		requireRamp(t, pooled, 2)
+	})
+}
+
+func TestGPUACallOnACapturingStreamIsRefused(t *testing.T) {
+	j, stream := start(t, "tcp", 1, nil), newStream()
+	tensor := j.tensor(0, ownGPU, "t", 8)
+	tensor.Ready.Stream = stream
+	const relaxed = 2
+	graph := lockedHost(8)
+	cu("cuStreamBeginCapture_v2", stream, relaxed)
+	require.ErrorContains(t, j.workers[0].Push(j.ctx, kv.Set, tensor), "capturing a graph")
+	cu("cuStreamEndCapture", stream, address(graph))
 }
 
 func moment(t *testing.T) context.Context {

@@ -76,6 +76,8 @@ def init() -> None:
         else:
             _node = _responder(launch.address, settings)
             _side = FFN(_node)
+            if settings["gpu"] is not None:
+                _node.fix_addresses()
         _node.barrier(both_roles=True)
     except BaseException:
         _leave()
@@ -147,7 +149,8 @@ def get_nanosecond() -> int:
 
 def get_batch() -> Batch:
     """Wait for each worker's next request, and give (handler, tensors, keys) for each, in rank order."""
-    return _as(FFN).next_batch()
+    side = _as(FFN)
+    return side.take_batch(side.prepare_batch()())
 
 
 def respond(tensors: Sequence[Array], handler: int, need_event: bool = True) -> None:

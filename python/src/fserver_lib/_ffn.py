@@ -2,14 +2,21 @@
 
 import importlib.util
 import itertools
-from collections.abc import Sequence
-from typing import TypeAlias
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import pinion
 from pinion import _arrays, _native
 from pinion._arrays import Array
 
 Batch: TypeAlias = list[tuple[int, list[Array], list[int]]]
+
+
+def _readers(requests: list[pinion.Request]) -> list[Any]:
+    """Give events behind the kernels that may still read these requests' tensors, which the workers' next pushes overwrite."""
+    gpus = {tensor.gpu for request in requests for tensor in request.tensors} - {None}
+    return [sys.modules["torch"].cuda.current_stream(gpu).record_event() for gpu in gpus]
 
 
 class FFN:
@@ -20,16 +27,29 @@ class FFN:
         self._handlers = itertools.count()
         self._convert = _arrays.to_torch if importlib.util.find_spec("torch") else _arrays.to_numpy
 
-    def next_batch(self) -> Batch:
-        while self._unasked:
-            if request := self._requests.pop(self._unasked.pop(), None):
+    def prepare_batch(self) -> Callable[[], list[pinion.Request]]:
+        """Give the wait for the next batch, which any thread may run. The current stream belongs to this one."""
+        ended = [request for handler in self._unasked if (request := self._requests.pop(handler, None))]
+        self._unasked.clear()
+        readers = _readers(ended)
+
+        def wait() -> list[pinion.Request]:
+            for event in readers:
+                event.synchronize()
+            for request in ended:
                 request.respond()
-        requests = self._responder.next_batch()
-        for request in requests:
-            if request.error:
-                for other in requests:
-                    other.refuse(request.error)
-                raise request.error
+            requests = self._responder.next_batch()
+            for request in requests:
+                if request.error:
+                    for other in requests:
+                        other.refuse(request.error)
+                    raise request.error
+            return requests
+
+        return wait
+
+    def take_batch(self, requests: list[pinion.Request]) -> Batch:
+        """Lend the requests' tensors to the current stream."""
         batch: Batch = []
         for request in requests:
             handler = next(self._handlers)
@@ -43,6 +63,9 @@ class FFN:
         request = self._requests.get(handler)
         if request is None:
             raise pinion.InvalidError(f"{handler} is not the handler of an open request", "respond once to each that get_batch gives")
+        if wait_for_stream and not any(getattr(tensor, "is_cuda", False) for tensor in tensors):
+            for event in _readers([request]):
+                event.synchronize()
         handle = request.start_respond(tensors, after=None if wait_for_stream else False)
         del self._requests[handler]
         # A caller may change host memory as soon as this returns. Waiting for a GPU would hold the caller up.

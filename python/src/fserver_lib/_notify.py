@@ -9,7 +9,7 @@ import pinion
 from pinion._arrays import Array
 
 from . import _calls, _flags
-from ._ffn import Batch
+from ._ffn import FFN, Batch
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ class SimpleNotify:
         self._flag: Array = None
         self._mapped: Array = None
         self._wait: Future[None] | None = None
-        self._batch: Future[Batch] | None = None
+        self._batch: Future[list[pinion.Request]] | None = None
 
     def init(self) -> None:
         import torch
@@ -70,11 +70,11 @@ class SimpleNotify:
         """Hold the current stream until the next batch has come."""
         if self._batch:
             raise pinion.InvalidError("the last batch has not been taken", "call get_future_batch_data first")
-        self._batch = self._hold_during(_calls.get_batch)
+        self._batch = self._hold_during(_calls._as(FFN).prepare_batch())
 
     def get_future_batch_data(self) -> Batch:
         """Give that batch."""
         future, self._batch = self._batch, None
         if not future:
             raise pinion.InvalidError("no batch was asked for", "call block_now_stream_and_get_batch first")
-        return future.result()
+        return _calls._as(FFN).take_batch(future.result())

@@ -111,6 +111,13 @@ class Responder(Service, Member):
         """
         return [Request(*parts) for parts in _native.next_batch(self._node, self._workers, self._targets, timeout)]
 
+    def fix_addresses(self) -> None:
+        """Have each worker's key land at the same address whenever it has the same size, as a CUDA graph needs.
+
+        A key's next tensor waits until the request with its last has ended, and then overwrites that, even if it was kept.
+        """
+        _native.fix_addresses(self._node)
+
     def receive_into(self, worker: int, key: str, memory: Array | None) -> None:
         """Have what a worker sends under a key land at the start of `memory`, or with None in the pool again.
 

@@ -2,12 +2,17 @@
 
 import ctypes
 import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import fserver_lib
 import pinion
+from pinion import _arrays, _native
 from support import ramp
 
 SHAPE = (1, 8192)
@@ -47,14 +52,49 @@ def on_host(tensor, shape=SHAPE, dtype=np.float32):
 PLACES = {"host": np.array, "gpu": on_gpu, "dlpack": lambda values: Foreign(on_gpu(values))}
 
 
+def make(name, *arguments):
+    made = ctypes.c_void_p()
+    call(name, ctypes.byref(made), *arguments)
+    return made
+
+
+def enter_context():
+    call("cuInit", 0)
+    call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", 0))
+
+
 @pytest.fixture(scope="module")
 def _context():
-    context = ctypes.c_void_p()
-    call("cuInit", 0)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
-    call("cuCtxPushCurrent_v2", context)
+    enter_context()
     yield
-    call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    make("cuCtxPopCurrent_v2")
+
+
+class Stream:
+    """A stream, with the little of PyTorch's that Pinion uses."""
+
+    def __init__(self, handle=None):
+        self.cuda_stream = make("cuStreamCreate", 1).value if handle is None else handle
+        self.handle = ctypes.c_void_p(self.cuda_stream)
+
+    def record_event(self):
+        event = make("cuEventCreate", 2)
+        call("cuEventRecord", event, self.handle)
+        return type("Event", (), {"synchronize": lambda _: call("cuEventSynchronize", event)})()
+
+    def hold(self, flag, count):
+        _native.queue_flag(0, self.cuda_stream, 1, flag.address, count.address)
+
+    def copy(self, dst, src):
+        call("cuMemcpyAsync", ctypes.c_uint64(dst.address), ctypes.c_uint64(src.address), ctypes.c_size_t(src.nbytes), self.handle)
+
+    def capture(self, work):
+        graph = ctypes.c_void_p()
+        call("cuStreamBeginCapture_v2", self.handle, 2)
+        work()
+        call("cuStreamEndCapture", self.handle, ctypes.byref(graph))
+        ready = make("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+        return lambda: (call("cuGraphLaunch", ready, self.handle), call("cuStreamSynchronize", self.handle))
 
 
 @pytest.fixture
@@ -128,6 +168,101 @@ def test_a_send_waits_for_the_stream(start, flags, after):
     worker.pull(results)
     assert not results["early"].any()
     np.testing.assert_array_equal(results["late"], ramp(SHAPE))
+
+
+@pytest.mark.parametrize("busy", ["the first of two", "the default", "the thread's own"])
+def test_memory_is_not_used_again_while_any_stream_that_had_it_runs(worker, flags, busy):
+    host, (go, one) = flags
+    host[1] = 1
+    tensors = [pinion.alloc(77_777, gpu=0)]
+    address, stream = tensors[0].address, {"the first of two": Stream(), "the default": Stream(0), "the thread's own": Stream(2)}[busy]
+    lent = [Stream().cuda_stream, stream.cuda_stream or None]
+    for handle in lent if busy == "the default" else reversed(lent):
+        tensors[0].__dlpack__(stream=handle)
+    stream.hold(go, one)
+    freeing = threading.Thread(target=tensors.clear)
+    freeing.start()
+    freeing.join()
+    giving_up = threading.Timer(1, host.fill, [1])  # The allocation may wait for the stream.
+    giving_up.start()
+    assert pinion.alloc(77_777, gpu=0).address != address
+    giving_up.cancel()
+    host[0] = 1
+    call("cuStreamSynchronize", stream.handle)
+    time.sleep(0.1)
+
+
+@pytest.mark.usefixtures("_context")
+def test_a_graph_keeps_the_memory_that_was_freed_during_its_capture(worker):
+    stream, result, tensors = Stream(), on_gpu(ramp(SHAPE, 0)), [on_gpu(ramp(SHAPE, 5))]
+
+    def work():
+        tensors[0].__dlpack__(stream=stream.cuda_stream)
+        stream.copy(result, tensors.pop())
+
+    replay = stream.capture(work)
+    other = on_gpu(ramp(SHAPE, 9))
+    replay()
+    np.testing.assert_array_equal(on_host(result), ramp(SHAPE, 5))
+    del other
+
+
+@pytest.fixture
+def ffn(_context, monkeypatch):
+    """Make this process an fserver_lib server on GPU 0, and give a worker and this thread's current stream. Other threads have the default one."""
+    current = threading.local()
+    current.stream = Stream()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: getattr(current, "stream", Stream(0)))
+    monkeypatch.setattr(_arrays, "to_torch", lambda tensor: (tensor.__dlpack__(stream=torch.cuda.current_stream(0).cuda_stream), tensor)[1])
+    with pinion.Scheduler(workers=1, servers=1) as scheduler, ThreadPoolExecutor() as threads:
+        host, port = scheduler.address.split(":")
+        for name, value in {"PS_ROOT_URI": host, "PS_ROOT_PORT": port, "NUM_WORKER": "1", "NUM_SERVER": "1", "ROLE": "server"}.items():
+            monkeypatch.setenv("DMLC_" + name, value)
+        monkeypatch.setenv("STEPMESH_GPU", "0")
+        joined = threads.submit(fserver_lib.init)
+        with pinion.Worker(scheduler.address) as worker:
+            worker.barrier(both_roles=True)
+            joined.result()
+            yield worker, current.stream
+            stopped = threads.submit(fserver_lib.stop)
+            worker.barrier(both_roles=True)
+            stopped.result()
+
+
+def test_a_graph_that_was_captured_on_the_first_batch_sees_each_later_one(ffn):
+    (worker, stream), result, replay, batches = ffn, on_gpu(ramp(SHAPE, 0)), None, []
+    for handle in [worker.start_exchange({"7": ramp(SHAPE, scale)}, {"8": ramp(1)}) for scale in range(1, 4)]:
+        batches += fserver_lib.get_batch()
+        replay = replay or stream.capture(lambda: stream.copy(result, batches[0][1][0]))
+        replay()
+        np.testing.assert_array_equal(on_host(result), ramp(SHAPE, len(batches)))
+        fserver_lib.respond([ramp(1)], batches[-1][0])
+        handle.wait()
+
+
+@pytest.mark.parametrize("wanted", [{}, {"8": ramp(1)}], ids=["no reply", "a reply from the host"])
+def test_the_next_push_waits_for_the_kernels_that_read_the_last(ffn, flags, wanted):
+    (worker, stream), (host, (go, one)) = ffn, flags
+    host[1] = 1
+    result, notify = on_gpu(ramp(SHAPE, 0)), fserver_lib.SimpleNotify()
+    fserver_lib.register_recv_buffer(on_gpu(ramp(SHAPE, 0)), [0], [7])
+    handles = [worker.start_exchange({"7": ramp(SHAPE, scale)}, wanted) for scale in (1, 2)]
+    notify.block_now_stream_and_get_batch()
+    ((handler, (tensor,), _),) = notify.get_future_batch_data()
+    stream.hold(go, one)
+    stream.copy(result, tensor)
+    threading.Timer(0.3, host.fill, [1]).start()
+    if wanted:
+        fserver_lib.respond([ramp(1)], handler)
+    notify.block_now_stream_and_get_batch()
+    ((handler, _, _),) = notify.get_future_batch_data()
+    call("cuStreamSynchronize", stream.handle)
+    fserver_lib.respond([ramp(1)] * len(wanted), handler)
+    for handle in handles:
+        handle.wait()
+    np.testing.assert_array_equal(on_host(result), ramp(SHAPE))
 
 
 def test_wrong_flags_and_streams(worker, flags):

@@ -44,17 +44,26 @@ type Service struct {
 	signal      fabric.Signal
 	waiting     bool // a goroutine is in NextBatch
 	closed      bool
+	fixes       bool // see FixAddresses
 
 	requests       container.FreeList[request]
 	header, staged []byte
 }
 
-// A target is memory that the user has named for one worker's key.
+// A target is memory that the user has named for one worker's key, or that is fixed for it.
 type target struct {
-	mem          []byte
-	gpu          core.GPU
-	registration core.Buffer
-	user         *request
+	mem     []byte // nil if it is fixed
+	gpu     core.GPU
+	buffers []*fixed
+	owned   []core.Buffer // the registration of mem, or shares of buffers
+	user    *request
+}
+
+func (t *target) free() (err error) {
+	for _, b := range t.owned {
+		err = errors.Join(err, b.Free())
+	}
+	return err
 }
 
 type targetKey struct {
@@ -184,7 +193,7 @@ func (s *Service) ReceiveInto(worker int, key string, mem []byte) error {
 		return core.Errorf(core.ErrInvalid, "a request of worker %d is using the memory for key %s", worker, wire.Quote(key)).
 			Fix("respond to it first")
 	case old != nil:
-		err = old.registration.Free()
+		err = old.free()
 		delete(s.targets, at)
 	case len(s.targets) == wire.MaxKeys:
 		return core.Errorf(core.ErrLimit, "memory is named for %d keys, which is the limit", wire.MaxKeys)
@@ -192,7 +201,7 @@ func (s *Service) ReceiveInto(worker int, key string, mem []byte) error {
 	if mem != nil {
 		// Memory that the user has registered already, or that is one range too many, works without this.
 		registration, _ := s.process.Pool.Register(mem)
-		s.targets[at] = &target{mem: mem, gpu: gpu, registration: registration}
+		s.targets[at] = &target{mem: mem, gpu: gpu, owned: []core.Buffer{registration}}
 	}
 	return err
 }
@@ -267,7 +276,7 @@ func (s *Service) Close() (err error) {
 		s.dropOldest(wire.ErrClosed)
 	}
 	for _, t := range s.targets {
-		err = errors.Join(err, t.registration.Free())
+		err = errors.Join(err, t.free())
 	}
 	clear(s.targets)
 	return err

@@ -186,23 +186,28 @@ func (q *request) place() (placed bool, err error) {
 	s := q.service
 	for i, p := range q.sent() {
 		var t *target
-		if len(s.targets) > 0 {
-			t = s.targets[targetKey{q.worker, p.Key}]
+		if len(s.targets) > 0 || s.fixes {
+			t = s.target(targetKey{q.worker, p.Key})
 		}
 		switch {
 		case t == nil || t.user == q:
-			if p.buffer, err = tensor.Alloc(s.process.Pool, s.process.GPU, p.size); err != nil {
-				return false, fmt.Errorf("server %d has no room for key %s: %w", q.conn.Host.Rank, wire.Quote(p.Key), err)
-			}
-			q.tensors[i] = tensor.New(p.Info, p.buffer.Bytes(), s.process.GPU, core.Buffer{})
-		case p.size > len(t.mem):
+			p.buffer, err = tensor.Alloc(s.process.Pool, s.process.GPU, p.size)
+		case t.mem != nil && p.size > len(t.mem):
 			return false, core.Errorf(wire.ErrMismatch, "key %s is %v, which is %d bytes, but server %d has named %d for it",
 				wire.Quote(p.Key), tensor.Spec(p.Info), p.size, q.conn.Host.Rank, len(t.mem)).Fix("give the server a buffer for the largest tensor of that key")
 		case t.user != nil:
 			return false, nil
+		case t.mem == nil:
+			t.user, p.target = q, t
+			p.buffer, err = s.fix(t, p.size)
 		default:
 			t.user, p.target, q.tensors[i] = q, t, tensor.New(p.Info, t.mem[:p.size], t.gpu, core.Buffer{})
+			continue
 		}
+		if err != nil {
+			return false, fmt.Errorf("server %d has no room for key %s: %w", q.conn.Host.Rank, wire.Quote(p.Key), err)
+		}
+		q.tensors[i] = tensor.New(p.Info, p.buffer.Bytes(), s.process.GPU, core.Buffer{})
 	}
 	return true, nil
 }

@@ -9,6 +9,7 @@
 #define PN_CU_CONSTANTS(X) \
 	X(CUDA_ERROR_OUT_OF_MEMORY, 2) \
 	X(CUDA_ERROR_NOT_READY, 600) \
+	X(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906) \
 	X(CU_MEMORYTYPE_DEVICE, 2) \
 	X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2) \
 	X(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6) \
@@ -68,6 +69,7 @@ typedef struct {
 	X(cuMemHostGetDevicePointer_v2, pn_cu_address *, void *, unsigned) \
 	X(cuMemcpyAsync, pn_cu_address, pn_cu_address, size_t, pn_cu_handle) \
 	X(cuStreamCreate, pn_cu_handle *, unsigned) \
+	X(cuStreamIsCapturing, pn_cu_handle, int *) \
 	X(cuStreamQuery, pn_cu_handle) \
 	X(cuStreamSynchronize, pn_cu_handle) \
 	X(cuEventCreate, pn_cu_handle *, unsigned) \
@@ -81,6 +83,7 @@ typedef struct {
 	X(cuLaunchKernel, pn_cu_handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, pn_cu_handle, void **, void **)
 
 #define PN_CU_OPTIONAL(X) \
+	X(cuMemAllocAsync, pn_cu_address *, size_t, pn_cu_handle) \
 	X(cuFlushGPUDirectRDMAWrites, int, int) \
 	X(cuMemGetHandleForAddressRange, void *, pn_cu_address, size_t, int, unsigned long long)
 

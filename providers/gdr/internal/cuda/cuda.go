@@ -133,7 +133,16 @@ func (c Context) Alloc(n int) ([]byte, error) {
 	return at(start, n), nil
 }
 
-// Free undoes Alloc.
+// AllocNow is Alloc that waits for no kernel. Its memory is not Plain.
+func (c Context) AllocNow(n int) ([]byte, error) {
+	start, err := value(C.pn_cu_alloc_in_stream(c.handle, c.stream, C.size_t(n)))
+	if err != nil {
+		return nil, err
+	}
+	return at(start, n), nil
+}
+
+// Free undoes Alloc or AllocNow.
 func (c Context) Free(mem []byte) error { return check(C.pn_cu_free(c.handle, address(mem))) }
 
 // Copy returns when src is in dst. Neither may lie on a goroutine's stack, which can move.
@@ -207,6 +216,15 @@ func (c Context) NewEvent() (uintptr, error) { return value(C.pn_cu_event(c.hand
 // Record puts an event at the end of a stream.
 func (c Context) Record(event, stream uintptr) error {
 	return check(C.pn_cu_record(c.handle, C.pn_cu_handle(event), C.pn_cu_handle(stream)))
+}
+
+// Capturing reports whether asking a stream for its work would spoil the capture of a graph.
+func (c Context) Capturing(stream uintptr) (bool, error) {
+	status, err := value(C.pn_cu_capture_status(c.handle, C.pn_cu_handle(stream)))
+	if errors.Is(err, Result(C.PN_CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)) {
+		return true, nil
+	}
+	return status != 0, err
 }
 
 // Idle reports whether a stream has finished all its work.

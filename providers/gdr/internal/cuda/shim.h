@@ -142,6 +142,12 @@ struct pn_cu_value pn_cu_context(int device) {
 
 struct pn_cu_value pn_cu_stream(pn_cu_handle context) { GIVE(pn_cu_handle, context, cu.cuStreamCreate(&out, PN_CU_STREAM_NON_BLOCKING)); }
 struct pn_cu_value pn_cu_alloc(pn_cu_handle context, size_t size) { GIVE(pn_cu_address, context, cu.cuMemAlloc_v2(&out, size)); }
+
+// Where the driver has no allocation in a stream's order, this is an ordinary one.
+struct pn_cu_value pn_cu_alloc_in_stream(pn_cu_handle context, pn_cu_handle stream, size_t size) {
+	GIVE(pn_cu_address, context, cu.cuMemAllocAsync ? cu.cuMemAllocAsync(&out, size, stream) ?: cu.cuStreamSynchronize(stream) : cu.cuMemAlloc_v2(&out, size));
+}
+
 int pn_cu_free(pn_cu_handle context, uint64_t address) { return IN(context, cu.cuMemFree_v2(address)); }
 
 int pn_cu_copy(pn_cu_handle context, pn_cu_handle stream, uint64_t dst, uint64_t src, size_t size) {
@@ -189,6 +195,7 @@ struct pn_cu_place pn_cu_import(pn_cu_handle context, pn_cu_ipc_handle handle) {
 }
 
 struct pn_cu_value pn_cu_event(pn_cu_handle context) { GIVE(pn_cu_handle, context, cu.cuEventCreate(&out, PN_CU_EVENT_DISABLE_TIMING)); }
+struct pn_cu_value pn_cu_capture_status(pn_cu_handle context, pn_cu_handle stream) { GIVE(int, context, cu.cuStreamIsCapturing(stream, &out)); }
 int pn_cu_query_stream(pn_cu_handle context, pn_cu_handle stream) { return IN(context, cu.cuStreamQuery(stream)); }
 int pn_cu_record(pn_cu_handle context, pn_cu_handle event, pn_cu_handle stream) { return IN(context, cu.cuEventRecord(event, stream)); }
 int pn_cu_query_event(pn_cu_handle context, pn_cu_handle event) { return IN(context, cu.cuEventQuery(event)); }

@@ -53,7 +53,8 @@ func (m *machine) ucxEntry(ctx context.Context, w Work, program, test string, se
 		out, err := m.run(ctx, m.cores[:], nil, filepath.Join(filepath.Dir(program), "ucx_info"), "-v")
 		return version.FindString(out), err
 	})
-	env := slices.Concat(writtenSource, settings, []string{"UCX_WARN_UNUSED_ENV_VARS=n", "UCX_LOG_LEVEL=error"})
+	// On Soft-RoCE, UCX's check of the address drops every datagram by which it connects.
+	env := slices.Concat(writtenSource, settings, []string{"UCX_WARN_UNUSED_ENV_VARS=n", "UCX_LOG_LEVEL=error", "UCX_UD_VERBS_ETH_DGID_CHECK=n"})
 	if w.Provider != "ibverbs" {
 		env = append(env, "UCX_NET_DEVICES=lo")
 	} else if m.Device != "" {

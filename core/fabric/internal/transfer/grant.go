@@ -182,7 +182,7 @@ func (g *grant) target(rail int) target { return pin{lease: g.leases[rail]}.targ
 // giveKeys lets the peer's device reach a grant unasked, on the rails where its memory is pinned already.
 func (e *Engine) giveKeys(g *grant, d *descriptor) {
 	c := e.conn
-	if c.First.Writer == nil || c.First.Remote == nil && !(g.writable && g.hold.Pooled()) {
+	if c.First.Writer == nil || c.First.Remote == nil && (!g.writable || !g.hold.Pooled()) {
 		return
 	}
 	for i, r := range c.Rails {

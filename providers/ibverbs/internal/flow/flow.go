@@ -19,7 +19,10 @@ import (
 )
 
 // The limits of a window.
-const MinWindow, MaxWindow = 4, 64
+const (
+	MinWindow = 4
+	MaxWindow = 64
+)
 
 // worthSplitting is how many small slots a message may take in place of the round trip for a large one.
 const worthSplitting = 4

@@ -41,7 +41,8 @@ func TestAQueueAgainstAModelOfTheDevice(t *testing.T) {
 			"post a chain": func(t *rapid.T) {
 				for n := rapid.IntRange(1, 20).Draw(t, "requests"); n > 0 && q.HasRoom(); n-- {
 					r := request{Entry: sendq.Entry{Op: sendq.Op(rapid.IntRange(0, 3).Draw(t, "op")), Len: 1 << rapid.IntRange(0, 20).Draw(t, "bytes")}}
-					if ok := false; r.Op == sendq.FromSlot {
+					if r.Op == sendq.FromSlot {
+						var ok bool
 						if r.Slot, ok = holder.Take(); !ok {
 							break
 						}

@@ -46,14 +46,14 @@ func (p *program) compare() *cobra.Command {
 	var sizes sizeList
 	var prefixes []string
 	tests, peers := choose(compare.Latency, compare.Bandwidth, compare.PushPull, compare.AllReduce), choose(compare.Peers()...)
-	turns := settings.Number{Value: new(7), Least: 1, Most: 1000}
+	turns := settings.Number{Value: new(31), Least: 1, Most: 1000}
 	cmd := &cobra.Command{Use: "compare", Short: "Run Pinion and each installed peer on the same work, in turns", Args: cobra.NoArgs}
 	flags := cmd.Flags()
 	flags.Var(tests, "test", "what to compare")
 	flags.Var(&sizes, "size", "the sizes to measure (default: several for each test)")
 	flags.Var(peers, "peer", "the peers, and the machine's limits, to run")
 	flags.StringSliceVar(&prefixes, "prefix", nil, "also look for the peers in `DIR`/bin, as of a conda environment")
-	flags.Var(&turns, "turns", "how often each takes its turn, of a quarter of --duration")
+	flags.Var(&turns, "turns", "how often each takes its turn, of a twentieth of --duration")
 	cmd.RunE = p.Action(func(ctx context.Context, _ []string) error {
 		if p.stayIfAlone(); p.Config.Scheduler != "" {
 			return settings.Usage(errors.New("compare runs on one host: leave --scheduler out"))
@@ -83,7 +83,7 @@ func (p *program) compare() *cobra.Command {
 		}
 		opts := compare.Options{
 			Pinion: append([]string{self}, passedOn(flags)...), Peers: peers.chosen, Prefixes: prefixes,
-			Turns: *turns.Value, Duration: time.Duration(p.duration) / 4,
+			Turns: *turns.Value, Duration: time.Duration(p.duration) / 20,
 		}
 		if _, err = os.Stat("/sys/class/infiniband/" + p.Config.Interface); err == nil {
 			opts.Device = p.Config.Interface

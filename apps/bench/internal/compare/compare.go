@@ -140,21 +140,31 @@ func (c *Comparer) Run(ctx context.Context, w Work) ([]measure.Result, error) {
 		}
 	}
 	var ours []measure.Result
-	for range c.opts.Turns {
+	for turn := range c.opts.Turns {
+		// The machine's speed drifts, so Pinion goes first in only half of the turns.
+		if turn%2 == 1 {
+			contenders = c.theirTurn(ctx, w, contenders)
+		}
 		r, err := c.machine.pinion(ctx, w, c.opts.Duration)
 		if err != nil {
 			return nil, err
 		}
-		ours = append(ours, r)
-		contenders = slices.DeleteFunc(contenders, func(k *contender) bool {
-			f, err := k.run(ctx, k.count)
-			if k.figures = append(k.figures, f); err != nil && ctx.Err() == nil {
-				c.note("%s failed in a turn of %s on %s, and is left out: %v", k.name, w.Test, w.Provider, err)
-			}
-			return err != nil
-		})
+		if ours = append(ours, r); turn%2 == 0 {
+			contenders = c.theirTurn(ctx, w, contenders)
+		}
 	}
 	return summarize(w, ours, contenders), context.Cause(ctx)
+}
+
+// theirTurn returns those that have not failed.
+func (c *Comparer) theirTurn(ctx context.Context, w Work, contenders []*contender) []*contender {
+	return slices.DeleteFunc(contenders, func(k *contender) bool {
+		f, err := k.run(ctx, k.count)
+		if k.figures = append(k.figures, f); err != nil && ctx.Err() == nil {
+			c.note("%s failed in a turn of %s on %s, and is left out: %v", k.name, w.Test, w.Provider, err)
+		}
+		return err != nil
+	})
 }
 
 // trials is how often each entry is tried. The first also finds how many operations fill a turn.

@@ -32,14 +32,34 @@ func TestSpeedupsPairEachTurnAndLikeWithLike(t *testing.T) {
 	}
 }
 
-func TestMemcpyCapsTheTargetForBandwidth(t *testing.T) {
-	results := summarize(Work{Bandwidth, "shm", 1_000_000}, []measure.Result{{GBPerSecond: 8}}, []*contender{
-		{peer: ucx, figures: []figure{{meanMicros: 100}}},
-		{peer: libfabric, figures: []figure{{meanMicros: 200}}},
-		{peer: memcpy, figures: []figure{{100, 1}}},
-	})
-	assert.Equal(t, []float64{0.9, 1.25, 0}, []float64{results[0].Target, results[1].Target, results[2].Target})
-	assert.Equal(t, []string{"MISSED", "met"}, []string{results[0].Verdict(), results[1].Verdict()})
+func TestTheIntervalIsAtLeast95PercentSureAndNoWiderThanItMustBe(t *testing.T) {
+	// below is the chance that fewer than k of n turns lie below the true median.
+	below := func(n, k int) (chance float64) {
+		for i, term := 0, math.Pow(0.5, float64(n)); i < k; i, term = i+1, term*float64(n-i)/float64(i+1) {
+			chance += term
+		}
+		return chance
+	}
+	for n := 6; n <= 1000; n++ {
+		ranks := make([]float64, n)
+		for i := range ranks {
+			ranks[i] = float64(n - i)
+		}
+		low, high := interval(ranks)
+		require.InDelta(t, n+1, low+high, 0)
+		require.Less(t, 2*below(n, int(low)), 0.051, n)
+		require.Greater(t, 2*below(n, int(low)+2), 0.05, n)
+	}
+}
+
+func TestAFewWildTurnsDoNotHideAGapOfATenth(t *testing.T) {
+	ours, theirs := make([]measure.Result, 31), make([]figure, 31)
+	for turn := range ours {
+		ours[turn], theirs[turn] = measure.Result{P50: 1, GBPerSecond: 1}, figure{1, []float64{0.3, 0.88, 0.9, 0.92, 1.9}[turn%5]}
+	}
+	v := summarize(Work{Latency, "shm", 8}, ours, []*contender{{peer: ucx, figures: theirs}})[0].Versus
+	assert.Equal(t, []float64{0.3, 0.88, 0.9, 0.92, 1.9}, []float64{v.SpeedupLeast, v.SpeedupLow, v.Speedup, v.SpeedupHigh, v.SpeedupMost})
+	assert.Equal(t, "MISSED", v.Verdict())
 }
 
 func TestEachPeerHasItsOwnTargetForAllReduce(t *testing.T) {

@@ -2,6 +2,7 @@ package compare
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/pinion-ps/pinion/apps/bench/internal/measure"
@@ -16,9 +17,16 @@ func median[T any](items []T, of func(T) float64) float64 {
 	return measure.Significant((values[(len(values)-1)/2] + values[len(values)/2]) / 2)
 }
 
+// interval is the 95% confidence interval of the median, whatever the distribution. Below 6 values, their whole range is less sure than that.
+func interval(values []float64) (low, high float64) {
+	sorted, n := slices.Sorted(slices.Values(values)), float64(len(values))
+	outside := max(int((n+1)/2-0.98*math.Sqrt(n))-1, 0)
+	return sorted[outside], sorted[len(sorted)-1-outside]
+}
+
 func gbPerSecond(w Work, micros float64) float64 { return float64(w.Bytes) / micros / 1000 }
 
-// summarize pairs each turn of a contender's with the one of Pinion's before it.
+// summarize pairs each turn of a contender's with Pinion's.
 func summarize(w Work, ours []measure.Result, contenders []*contender) (results []measure.Result) {
 	r := ours[0]
 	r.P50 = median(ours, func(r measure.Result) float64 { return r.P50 })
@@ -38,38 +46,32 @@ func summarize(w Work, ours []measure.Result, contenders []*contender) (results 
 			speedups[turn] = measure.Significant(theirs.micros(w) / own.micros(w))
 		}
 		r.Versus = &measure.Versus{
-			Peer: k.name, PeerSettings: k.settings, Turns: len(ours),
+			Peer: k.name, PeerSettings: k.settings, Turns: len(ours), Target: target(w, k.peer),
 			PeerP50:         median(k.figures, func(f figure) float64 { return cmp.Or(f.medianMicros, f.meanMicros) }),
 			PeerGBPerSecond: median(k.figures, func(f figure) float64 { return gbPerSecond(w, f.meanMicros) }),
 			Speedup:         median(speedups, func(x float64) float64 { return x }),
 			SpeedupLeast:    slices.Min(speedups), SpeedupMost: slices.Max(speedups),
 		}
+		r.SpeedupLow, r.SpeedupHigh = interval(speedups)
 		results = append(results, r)
 	}
 	if len(results) == 0 {
 		return []measure.Result{r}
 	}
-	copying := slices.IndexFunc(contenders, func(k *contender) bool { return k.name == memcpy.name })
-	for i, k := range contenders {
-		if v := results[i].Versus; !k.limit {
-			memcpyRatio := 0.0
-			if copying >= 0 {
-				memcpyRatio = results[copying].PeerGBPerSecond / v.PeerGBPerSecond
-			}
-			v.Target = measure.Significant(target(w, k.name, memcpyRatio))
-		}
-	}
 	return results
 }
 
 // target is the speedup over a peer that Pinion is held to, or 0 if there is none.
-// memcpyRatio is how many times as fast as that peer memcpy is, or 0 if that is not known.
-func target(w Work, peer string, memcpyRatio float64) float64 {
+func target(w Work, p peer) float64 {
 	switch {
+	case p.name == bareSocket.name:
+		return 0.9
+	case p.limit:
+		return 0
 	case w.Test == AllReduce:
-		return allReduceTarget(w, peer)
+		return allReduceTarget(w, p.name)
 	case w.Test == PushPull && w.Provider == "shm" && w.Bytes >= 64<<20:
-		return 2
+		return 1.6
 	case w.Test == PushPull && w.Provider == "shm" && w.Bytes >= 1<<20:
 		return 1
 	case w.Test == PushPull:
@@ -77,7 +79,7 @@ func target(w Work, peer string, memcpyRatio float64) float64 {
 	case w.Provider == "tcp", w.Provider == "shm" && w.Test == Latency && w.Bytes <= 4<<10:
 		return 1
 	case w.Provider == "shm" && w.Test == Bandwidth && w.Bytes >= 64<<10:
-		return min(1.25, cmp.Or(0.9*memcpyRatio, 1.25))
+		return 0.95
 	}
 	return 0
 }

@@ -48,5 +48,5 @@ func (t *Table) Print(r measure.Result) error {
 		target = fmt.Sprintf("%.2f %s", v.Target, v.Verdict())
 	}
 	return t.line(r.Test, r.Provider, size, v.Peer, number(ours), number(theirs), unit,
-		fmt.Sprintf("%.2f (%.2f–%.2f)", v.Speedup, v.SpeedupLeast, v.SpeedupMost), target, v.PeerSettings)
+		fmt.Sprintf("%.2f (%.2f–%.2f)", v.Speedup, v.SpeedupLow, v.SpeedupHigh), target, v.PeerSettings)
 }

@@ -1,6 +1,7 @@
 package measure
 
 import (
+	"cmp"
 	"iter"
 	"reflect"
 	"strconv"
@@ -71,6 +72,10 @@ type Versus struct {
 	SpeedupMost  float64 `json:"speedup_most"`
 	Turns        int     `json:"turns"`
 
+	// The ends of the 95% confidence interval of that median.
+	SpeedupLow  float64 `json:"speedup_low"`
+	SpeedupHigh float64 `json:"speedup_high"`
+
 	// Target is the speedup that Pinion is held to, if there is one.
 	Target float64 `json:"target,omitempty"`
 }
@@ -108,14 +113,19 @@ func (r Result) Fields() iter.Seq2[string, any] {
 
 var resultFields = reflect.VisibleFields(reflect.TypeFor[Result]())
 
-// Verdict says how the speedup stands to its target, if it has one. A difference within the spread is a tie.
+// Interval is the confidence interval, or the spread of a result that has none.
+func (v *Versus) Interval() (low, high float64) {
+	return min(cmp.Or(v.SpeedupLow, v.SpeedupLeast, v.Speedup), v.Speedup), max(cmp.Or(v.SpeedupHigh, v.SpeedupMost), v.Speedup)
+}
+
+// Verdict says how the speedup stands to its target, if it has one. A target within the interval is a tie.
 func (v *Versus) Verdict() string {
-	switch {
+	switch low, high := v.Interval(); {
 	case v.Target == 0:
 		return ""
-	case v.SpeedupLeast >= v.Target:
+	case low >= v.Target:
 		return "met"
-	case v.SpeedupMost >= v.Target:
+	case high >= v.Target:
 		return "tie"
 	}
 	return "MISSED"

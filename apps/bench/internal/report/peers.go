@@ -47,7 +47,7 @@ func newComparison(results []measure.Result) (c comparison) {
 	var ratios []float64
 	for _, r := range results {
 		samples = append(samples, sample{line: "Pinion", x: float64(r.Bytes), y: ours(r)}, sample{line: r.Peer, x: float64(r.Bytes), y: theirs(r)})
-		ratios = append(ratios, r.Speedup, leastSpeedup(r), r.SpeedupMost)
+		ratios = append(ratios, r.Speedup, low(r), high(r))
 	}
 	c.Charts = p.charts(first.Test+" on "+first.Provider, join(first.Shape(), note), samples)
 
@@ -66,22 +66,22 @@ func newComparison(results []measure.Result) (c comparison) {
 	return c
 }
 
-func leastSpeedup(r measure.Result) float64 { return min(cmp.Or(r.SpeedupLeast, r.Speedup), r.Speedup) }
+func low(r measure.Result) float64  { x, _ := r.Interval(); return x }
+func high(r measure.Result) float64 { _, x := r.Interval(); return x }
 
-// newPeerRow spans the turns of all runs.
+// newPeerRow spans the intervals of all runs.
 func newPeerRow(runs []measure.Result, bar axis) peerRow {
 	v := *runs[len(runs)-1].Versus
 	v.Speedup = spreadOf(runs, func(r measure.Result) float64 { return r.Speedup }).median
-	v.SpeedupLeast = spreadOf(runs, leastSpeedup).least
-	v.SpeedupMost = spreadOf(runs, func(r measure.Result) float64 { return max(r.SpeedupMost, r.Speedup) }).most
+	v.SpeedupLow, v.SpeedupHigh = spreadOf(runs, low).least, spreadOf(runs, high).most
 	at := func(ratio float64) float64 { return tenths(4 + 92*bar.at(ratio)) }
 	k := peerRow{
-		Name: v.Peer, Settings: v.PeerSettings, Outcome: "tie", Ratio: times(v.Speedup), Range: figure(v.SpeedupLeast) + "–" + figure(v.SpeedupMost),
-		At: at(v.Speedup), From: at(v.SpeedupLeast), To: at(v.SpeedupMost),
+		Name: v.Peer, Settings: v.PeerSettings, Outcome: "tie", Ratio: times(v.Speedup), Range: figure(v.SpeedupLow) + "–" + figure(v.SpeedupHigh),
+		At: at(v.Speedup), From: at(v.SpeedupLow), To: at(v.SpeedupHigh),
 	}
-	if v.SpeedupLeast > 1 {
+	if v.SpeedupLow > 1 {
 		k.Outcome = "faster"
-	} else if v.SpeedupMost < 1 {
+	} else if v.SpeedupHigh < 1 {
 		k.Outcome = "slower"
 	}
 	if v.Target > 0 {

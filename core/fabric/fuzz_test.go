@@ -122,6 +122,7 @@ func FuzzFrames(f *testing.F) {
 
 	f.Add(slices.Concat(lend(writable), frame(channel.PutAck, ""), frame(channel.Ack, "", 88), frame(channel.PutAck, "")), uint8(1))
 	f.Add(slices.Concat(frame(channel.Put, "data", 1, 12), frame(channel.CopyPool, "", 1, 0, 4, 0, 4096, 0)), uint8(200))
+	f.Add(frame(channel.FetchPool, "", 0, 0, 4, 0, 4096, 0), uint8(200))
 
 	n := startNode(f, Config{})
 	f.Fuzz(func(t *testing.T, b []byte, step uint8) {

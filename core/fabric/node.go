@@ -28,8 +28,9 @@ type Node struct {
 	eagerLimit int
 	closing    atomic.Bool
 
-	mu    sync.Mutex
-	peers map[*Peer]struct{}
+	mu        sync.Mutex
+	peers     map[*Peer]struct{}
+	processes int
 }
 
 // New starts a node. The caller keeps the allocator, and closes it after the node.
@@ -63,8 +64,23 @@ func (n *Node) Check(ctx context.Context) error { return n.host.Check(ctx) }
 // opened from now on can size their queues for them. More may still connect.
 func (n *Node) Expect(peers int) { n.host.Expect(min(max(peers, 0), maxPeers)) }
 
-// HasEnoughCores says that this node and each of its peers can have a core. It then stops offering its own to whoever keeps it for long.
-func (n *Node) HasEnoughCores() { n.loop.EnoughCores.Store(true) }
+// SetProcesses says how many of the job's processes, at most, run on this one's cores. Where there are enough
+// cores for them, the node keeps to one of its own, and stops offering that to whoever keeps it for long.
+func (n *Node) SetProcesses(count int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.processes = count
+	n.countProcesses()
+}
+
+// countProcesses is called with the mutex held. A job that has one plugin is taken to have one for each process.
+func (n *Node) countProcesses() {
+	if n.host.Plugged.Load() {
+		n.loop.SetProcesses(2 * n.processes)
+	} else {
+		n.loop.SetProcesses(n.processes)
+	}
+}
 
 // Run has the driver call f soon, after the functions given before it.
 // Once the node is closed, f is not called.

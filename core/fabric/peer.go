@@ -61,6 +61,7 @@ func (p *Peer) connected(s *handshake.Session, r handshake.Route) {
 	p.conn.Init(n.conns, s, r, (*receiver)(p), &p.transfers)
 	n.mu.Lock()
 	n.peers[p] = struct{}{}
+	n.countProcesses()
 	n.mu.Unlock()
 	n.conns.Add(&p.conn)
 }

@@ -181,6 +181,32 @@ func checkQuarantine(r *rig) {
 	}
 }
 
+// checkQuarantinedTransfers ends a transfer that a stopped peer was asked to copy. Its memory must stay held until the peer has resumed.
+func checkQuarantinedTransfers(r *rig) {
+	for _, write := range []bool{false, true} {
+		for _, how := range []string{"cancelled", "given up"} {
+			a, b := r.pair()
+			_, w := a.lend(b, a.alloc(own, 1<<20), write)
+			t, start := fabric.Transfer{Open: true}, w.Fetch
+			if write {
+				start = w.Write
+			}
+			resume := a.stop(func() {})
+			require.NoError(r, start(&t, b.alloc(pool, 1<<20), 0))
+			b.drive(func() {})
+			b.drive(func() {})
+			if how == "given up" {
+				b.peer.Abort(errors.New("the check gives it up"))
+				assert.Error(r, t.Wait(r.ctx))
+			}
+			assert.True(r, t.Cancel(), "it is quarantined, once %s", how)
+			linger(func() { r.must(b.memory.Counts().Holds == 1, "memory that the peer may copy was let go once %s", how) })
+			resume()
+			r.until("the peer resumed, and the memory was not let go once "+how, func() bool { return b.memory.Counts().Holds == 0 })
+		}
+	}
+}
+
 // checkHeldWindows ends a window in every way while it is held. Its memory must stay
 // mapped here, and held in its owner's pool, until the last hold ends.
 func checkHeldWindows(r *rig) {

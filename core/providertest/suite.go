@@ -60,6 +60,7 @@ var checks = []check{
 	{"StoppedPeer", checkStoppedPeer, nil},
 	{"Borrow", checkBorrow, linkIs[core.Mapper]},
 	{"Quarantine", checkQuarantine, linkIs[core.Mapper]},
+	{"QuarantinedTransfers", checkQuarantinedTransfers, linkIs[core.Mapper]},
 	{"HeldWindows", checkHeldWindows, linkIs[core.Mapper]},
 	{"NoCopy", checkNoCopy, linkIs[core.RemoteWriter]},
 	{"SpentBudget", checkSpentBudget, linkIs[core.RemoteWriter]},

@@ -133,6 +133,15 @@ func checkBorrow(r *rig) {
 	to.Release()
 	require.NoError(r, g.Wait(r.ctx))
 	r.same(out, landing, "written into the peer's own memory")
+
+	// The peer's own memory is copied once into the pool, by the peer, if the fetch is open to that.
+	fill(landing, 3)
+	g, from = a.lend(b, landing, false)
+	t.Open = true
+	require.NoError(r, errors.Join(from.Fetch(&t, out, 0), t.Wait(r.ctx)))
+	from.Release()
+	require.NoError(r, g.Wait(r.ctx))
+	r.same(landing, out, "fetched from the peer's own memory")
 	assert.Zero(r, b.node.Stats().Streamed)
 }
 

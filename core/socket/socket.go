@@ -17,7 +17,7 @@ import (
 )
 
 // maxParts limits the slices of one system call. More take further calls.
-const maxParts = 8
+const maxParts = 32
 
 type link struct {
 	fd  int

@@ -130,3 +130,21 @@ func TestOnlyMappedMemoryIsQuarantined(t *testing.T) {
 	checkCancel(t, "shm", false, false)
 	checkCancel(t, "tcp", true, false)
 }
+
+func TestARoundInOrdinaryMemoryIsCopiedOnceEachWayUnlessThePoolCannotBeMapped(t *testing.T) {
+	const length = 1 << 20
+	shm := all.Providers()[0]
+	for provider, want := range map[core.Provider]fabric.Stats{shm: {Mapped: 8 * length}, unmapping{shm}: {Streamed: 8 * length}} {
+		j := start(t, kv.Config{}, 2, "shm")
+		cfg, tensors := j.cfg, j.ramp(0, false, length, 3)
+		require.NoError(t, j.workers[0].Close())
+		cfg.Providers = []core.Provider{provider}
+		w, err := kv.Join(j.ctx, cfg)
+		require.NoError(t, err)
+		require.NoError(t, w.PushPull(j.ctx, kv.Sum, tensors, tensors))
+		j.requireRamp(tensors, 3)
+		stats := w.Stats().Transport
+		require.Equal(t, want, fabric.Stats{Mapped: stats.Mapped, Streamed: stats.Streamed &^ 3}) // A server may fetch one byte to confirm the result.
+		require.NoError(t, w.Close())
+	}
+}

@@ -103,6 +103,7 @@ func (c *Client) Join(ctx context.Context) error {
 	}
 	view := c.Member.View()
 	c.Node.Expect(len(view.Servers.List))
+	c.Node.SetProcesses(max(view.Placement.Size.Workers, 1) + len(view.Servers.List))
 	c.mu.Lock()
 	c.Placement = *view.Placement
 	for rank := range view.Servers.List {

@@ -131,6 +131,7 @@ func (p *Pipeline) startStep(t *Task) (used int, err error) {
 func (p *Pipeline) fetch(st *Step) error {
 	for i, o := range st.task.Operands {
 		if o.fetched() {
+			st.transfers[i].Open = st.task.Land == nil
 			if err := o.Src.Fetch(&st.transfers[i], st.slots[i], st.inWindow()); err != nil {
 				return err
 			}
@@ -278,15 +279,17 @@ func (p *Pipeline) write(st *Step) error {
 	return nil
 }
 
-// endStep gives back what a step has. Scratch memory that a device may still write stays in the pool's quarantine.
+// endStep gives back what a step has. Scratch memory that a device or a peer may still write stays in the pool's quarantine.
 func (p *Pipeline) endStep(st *Step) {
 	if st.state == computing {
 		p.loops.Join(&st.job)
 		st.unhold()
 	}
 	t, quarantined := st.task, false
-	for i := 0; st.pending > 0 && i < len(st.slots); i++ {
-		quarantined = st.transfers[i].Cancel() || quarantined
+	for i := range st.slots {
+		if st.pending > 0 || st.slots[i] != nil {
+			quarantined = st.transfers[i].Cancel() || quarantined
+		}
 	}
 	for i := 0; st.Result != nil && i < len(t.Operands); i++ {
 		if o := t.Operands[i]; o != nil && o.written() && !st.transfers[i].Confirmed() {

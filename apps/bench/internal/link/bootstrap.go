@@ -38,6 +38,7 @@ func bootstrap(ctx context.Context, cfg kv.Config) (e *end, err error) {
 	if err != nil {
 		return nil, errors.Join(err, e.pool.Close())
 	}
+	e.node.SetProcesses(2)
 	if err = e.connect(cfg); err != nil {
 		return nil, errors.Join(err, e.close())
 	}

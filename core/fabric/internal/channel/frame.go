@@ -14,7 +14,7 @@ import (
 // The header of any other frame is the 64-bit fields that are named below.
 type Kind uint8
 
-// The kinds of frame. Those from Release to RailKey belong to package transfer.
+// The kinds of frame. Those from Release on, but for Placed and After, belong to package transfer.
 const (
 	Message Kind = iota + 1
 	Ping
@@ -50,13 +50,15 @@ const (
 	Placed  // such a write has landed, on a rail other than the first
 	After   // rail, count: the frames that follow must wait for so many Placed on that rail
 
+	FetchPool // as CopyPool, for a Fetch whose destination lies in the sender's pool
+
 	kinds
 )
 
 // Fields holds the header of any frame but a message.
 type Fields [6]uint64
 
-var fieldCounts = [kinds]int{Ack: 1, Release: 1, Revoke: 1, Fetch: 5, Put: 2, KeyRequest: 3, Key: 2, CopyGPU: 3, CopyPool: 6, Copied: 1, RailKey: 4, After: 2}
+var fieldCounts = [kinds]int{Ack: 1, Release: 1, Revoke: 1, Fetch: 5, Put: 2, KeyRequest: 3, Key: 2, CopyGPU: 3, CopyPool: 6, Copied: 1, RailKey: 4, After: 2, FetchPool: 6}
 
 // reliable is true of the frames that are replayed after a failover. The others concern
 // one link, or pieces, which are moved again from their start.

@@ -19,6 +19,9 @@ const (
 	// copyBelow is the payload size under which one more copy costs less than
 	// giving the link a second slice.
 	copyBelow = 1 << 10
+
+	// Bodies of up to gatherBelow share a socket's write, until that has gatherUpTo.
+	gatherBelow, gatherUpTo = 128 << 10, 512 << 10
 )
 
 // Check says why a message with so many bytes and grants cannot be sent.
@@ -133,6 +136,18 @@ func (r *Rail) BodyLeft() int { return len(r.outbox.body) }
 
 // Spill copies what is left of that body into the outbox, so that its owner can have it back.
 func (r *Rail) Spill() { r.outbox.spill() }
+
+// Gather lets that body share a write with the frames that follow, and reports whether that is worth it. The body
+// is then in use until the next Flush, which copies what the link does not take. The caller keeps the lock until then.
+func (r *Rail) Gather() bool {
+	o := &r.outbox
+	// A link that has left bytes over is likely to leave these too.
+	worth := r.polled == nil && len(o.body) <= gatherBelow && o.backlog() <= gatherUpTo && !o.refused
+	if worth {
+		o.gather()
+	}
+	return worth
+}
 
 // Queue adds a frame that has no body. It does nothing once the connection has an error.
 func (r *Rail) Queue(kind Kind, fields ...uint64) { r.QueueBody(nil, kind, fields...) }

@@ -28,6 +28,9 @@ type Set struct {
 	sockets int      // rails that carry tensors and are not polled
 }
 
+// manyQueues take longer to poll than the clock takes to read.
+const manyQueues = 8
+
 // A watch is one descriptor in the poller.
 type watch struct {
 	rails     []*Rail // polled links may share a descriptor
@@ -61,6 +64,9 @@ func (s *Set) Pass(eventsDue bool) bool {
 		if r.polled != nil || r.readable || s.sockets == 1 && !r.conn.Session.Control {
 			worked = r.receive() || worked
 		}
+	}
+	if len(s.queues) > manyQueues {
+		s.loop.MarkHeavy()
 	}
 	worked = s.loop.RunTasks() || worked
 	for i := 0; i < len(s.conns); i++ {

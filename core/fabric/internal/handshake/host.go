@@ -45,6 +45,9 @@ type Host struct {
 	// Fallbacks counts the handshakes in which a better provider than the chosen one failed.
 	Fallbacks atomic.Int64
 
+	// Plugged is set once a plugin has been opened.
+	Plugged atomic.Bool
+
 	// Deaf has the listeners accept no more connections.
 	Deaf atomic.Bool
 

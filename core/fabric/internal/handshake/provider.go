@@ -117,6 +117,9 @@ func (h *Host) Check(ctx context.Context) error {
 func (b *bootstrap) try(ctx context.Context, p core.Provider) (links []core.Link, failure, err error) {
 	endpoint, failure := b.host.endpoint(p)
 	relay, isRelay := endpoint.(core.Relay)
+	if isRelay {
+		b.host.Plugged.Store(true)
+	}
 	opened := message{Step: stepOpened, Relay: isRelay}
 	if failure, err = b.agree(&opened, failure); failure != nil || err != nil {
 		return nil, failure, err

@@ -44,9 +44,6 @@ type Loop struct {
 	// Poller has the descriptors that end the loop's sleep. It is for the driver.
 	Poller *Poller
 
-	// EnoughCores says that no peer needs this process's core.
-	EnoughCores atomic.Bool
-
 	links    Links
 	alarm    *alarm // ends the background goroutine's standby
 	threads  int32  // GOMAXPROCS
@@ -56,6 +53,7 @@ type Loop struct {
 	background atomic.Bool   // the driver is the background goroutine
 	wanted     atomic.Bool   // a waiter asks that goroutine to step aside
 	asleep     atomic.Bool   // that goroutine sleeps on the poller
+	processes  atomic.Int32  // see SetProcesses
 	waiters    atomic.Int32
 	parked     atomic.Int32 // waiters that need someone else to drive
 	attention  atomic.Bool  // work was queued since the last pass began
@@ -80,6 +78,8 @@ type Loop struct {
 	lastAlarm  time.Duration // when a waiter last postponed the alarm
 
 	pause, pauseEnd time.Duration // of offers; see [Loop.offer]
+	shared          int           // likewise
+	stay, stayEnd   time.Duration // on a core
 }
 
 // Start starts the background goroutine, which runs until Stop.

@@ -113,6 +113,3 @@ func (p *Poller) close() error {
 	}
 	return errors.Join(errs...)
 }
-
-// yield offers the core to another process.
-func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -16,20 +16,10 @@ const (
 	// other processes. It covers a round trip over any provider on one host.
 	yieldAfter = 20 * time.Microsecond
 
-	// slowYield is the time above which a yield must have run another process.
-	slowYield = 3 * time.Microsecond
-
 	// A yield that ran another process uses up only yieldCost of the spin time, because that process
 	// may be the server that sums for this one, and sleeping would cost more than it saves. A yield of
 	// longYield or more counts in full: behind a process that never yields, a sleeper gets the core sooner.
 	yieldCost = time.Microsecond
-	longYield = time.Millisecond
-
-	// Where each peer has a core, a long yield has gone to a stranger or to the caller's own computation, which keep
-	// the core for a time slice at each offer. So offers then pause: for as long as that took, and four times as long
-	// whenever it soon happens again. Among many peers a yield is long too, but sleeping costs them much more.
-	soonAgain = 20 * time.Millisecond
-	maxPause  = 500 * time.Millisecond
 
 	// busyTime is how long a driver works before it offers its core. The kernel may have put a peer
 	// that the driver woke on the same core, where it would wait for the scheduler's next tick.
@@ -122,27 +112,6 @@ func (s *spinner) step(l *Loop) (spin, check bool) {
 		}
 	}
 	return true, true
-}
-
-// offer yields the core unless offers are paused, and returns how long that took.
-func (l *Loop) offer(now time.Duration) time.Duration {
-	if now < l.pauseEnd {
-		return 0
-	}
-	yield()
-	away := Now() - now
-	if away >= longYield && l.EnoughCores.Load() {
-		l.pauseOffers(now, away)
-	}
-	return away
-}
-
-func (l *Loop) pauseOffers(now, away time.Duration) {
-	if l.pause *= 4; now-l.pauseEnd > soonAgain {
-		l.pause = 0
-	}
-	l.pause = min(max(l.pause, away), maxPause)
-	l.pauseEnd = now + away + l.pause
 }
 
 // Prompt is for a caller that has queued work and will wait for it. If the last such caller

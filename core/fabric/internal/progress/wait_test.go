@@ -45,17 +45,6 @@ func TestNodesThatWouldSpinOnEveryThreadSleepInstead(t *testing.T) {
 	require.Zero(t, awaited.Load())
 }
 
-func TestOffersPauseLongerWhileTheCoreStaysTaken(t *testing.T) {
-	var l Loop
-	for _, pause := range []int{3, 12, 48, 192, 500, 500} {
-		l.pauseOffers(l.pauseEnd+time.Millisecond, 3*time.Millisecond)
-		require.Equal(t, time.Duration(pause)*time.Millisecond, l.pause)
-		require.Zero(t, l.offer(l.pauseEnd-1))
-	}
-	l.pauseOffers(l.pauseEnd+time.Second, 3*time.Millisecond)
-	require.Equal(t, 3*time.Millisecond, l.pause)
-}
-
 func TestAnAlarmRingsForItsLastSetting(t *testing.T) {
 	a, err := newAlarm()
 	require.NoError(t, err)

@@ -98,6 +98,8 @@ func (e *Engine) Frame(r *channel.Rail, kind channel.Kind, f channel.Fields, bod
 		e.onRevoke(f[0])
 	case channel.Fetch:
 		return l.onFetch(request{extent: part, target: target{f[3], f[4]}})
+	case channel.FetchPool:
+		return l.onFetch(request{extent: part, place: core.Place{Segment: f[3], Size: f[4], Offset: f[5]}})
 	case channel.Data, channel.Written, channel.GPUHandle, channel.Refused:
 		return l.onAnswer(kind, body, size)
 	case channel.Put:

@@ -296,6 +296,16 @@ func (e *Engine) TakeMapped() (holds []func()) {
 	for loans := &e.first.loans; loans.len() > 0; {
 		holds = append(holds, loans.pop().Release)
 	}
+	for _, q := range e.first.pieces() {
+		for i := range q.len() {
+			if pc := q.at(i); pc.mapped() {
+				holds, pc.hold = append(holds, pc.hold.Release), nil
+				if pc.transfer != nil {
+					pc.transfer.quarantined = !e.conn.PeerClosed()
+				}
+			}
+		}
+	}
 	for i := range e.grants {
 		if g := &e.grants[i]; g.exposed && e.conn.Mapper != nil {
 			holds = append(holds, g.hold.Release)

@@ -32,6 +32,7 @@ type lane struct {
 	keyRequests fifo[extent]
 	keys        fifo[key]
 	loans       fifo[core.Shared] // that the peer has handles on
+	filled      int               // bytes just copied into the peer's pool
 	serveNext   bool              // alternates, so that requests and puts share the link
 
 	writes  fifo[piece] // remote writes and reads that the device has not finished
@@ -105,7 +106,9 @@ func (l *lane) pump() (worked bool) {
 	for streamed := 0; e.conn.Err() == nil && e.conn.Up(); {
 		if left := r.BodyLeft(); left > 0 {
 			streamed += left
-			worked = r.Flush() || worked
+			if l.requests.len()+l.puts.len() == 0 || l.bounce != nil || !r.Gather() {
+				worked = r.Flush() || worked
+			}
 			if r.BodyLeft() > 0 {
 				break
 			}
@@ -117,6 +120,7 @@ func (l *lane) pump() (worked bool) {
 		}
 		l.bounce.release()
 		l.body, l.bounce = noBody, nil
+		streamed, l.filled = streamed+l.filled, 0
 		if streamed >= maxPiece || !l.sendPiece() {
 			break
 		}

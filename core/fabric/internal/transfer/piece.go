@@ -30,6 +30,9 @@ func (pc *piece) unconfirmed() {
 	}
 }
 
+// mapped is true if the peer may touch the piece through its mapping of the pool.
+func (pc *piece) mapped() bool { return pc.step == copyingPool || pc.step == fillingPool }
+
 // A step is what a piece has asked of the peer, or does without asking.
 type step uint8
 
@@ -38,6 +41,7 @@ const (
 	awaitingKey       // a KeyRequest has no answer yet
 	holdingKey        // the key has come, and must be returned
 	copyingPool       // the peer copies the piece out of this process's pool
+	fillingPool       // the peer copies the piece into this process's pool
 	placing           // the device writes it with its grant's key, and a Placed frame follows
 	reading           // the device reads it with its grant's key
 )
@@ -160,6 +164,8 @@ func (l *lane) startFetch(pc piece) {
 		pc.target = pc.pin.target(pc.mem)
 	case l.engine.betweenGPUs(&pc):
 		pc.key = acceptsHandle
+	case l.askToFill(pc):
+		return
 	}
 	l.fetches.push(pc)
 	l.rail.Queue(channel.Fetch, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), pc.addr, pc.key)
@@ -195,6 +201,8 @@ func (l *lane) onAnswer(kind channel.Kind, body []byte, size int) error {
 			return err
 		}
 		e.node.counters.direct.Add(int64(pc.size))
+		e.endPiece(l.fetches.pop(), nil)
+	case kind == channel.Written && pc.step == fillingPool:
 		e.endPiece(l.fetches.pop(), nil)
 	case kind == channel.Data && size == pc.size:
 		l.landing = landing{mem: pc.mem, gpu: pc.gpu, fetch: true}

@@ -4,12 +4,14 @@ import (
 	"errors"
 
 	"github.com/pinion-ps/pinion/core"
+	"github.com/pinion-ps/pinion/core/bulk"
 	"github.com/pinion-ps/pinion/core/fabric/internal/channel"
 )
 
 // Between two GPUs of one host, the source's process sends a handle on a copy of the piece, and the destination's
 // process copies. So no process ever writes another's GPU memory, which could not be revoked. Pool memory
-// is written into a peer's own memory in the same way, which takes one copy where the link would take two.
+// is written into a peer's own memory in the same way, which takes one copy where the link would take two. The other way,
+// the owner of such memory copies it into the pool of a peer that allows that.
 
 const (
 	// minPoolCopy is the least that is worth the round trip of a CopyPool frame.
@@ -72,15 +74,50 @@ func (l *lane) askToCopy(pc *piece) bool {
 	if e.betweenGPUs(pc) {
 		return l.sendHandle(pc.mem, pc.gpu, channel.CopyGPU, uint64(pc.slot), uint64(pc.offset), uint64(pc.size))
 	}
-	if e.conn.Mapper == nil || e.noPoolCopy || pc.size < minPoolCopy || pc.gpu != nil || pc.hold != nil || !pooled(pc.transfer.hold) {
+	return !e.noPoolCopy && pc.size >= minPoolCopy && l.sendPlace(pc, channel.CopyPool, copyingPool)
+}
+
+// askToFill is askToCopy for a piece of a fetch.
+func (l *lane) askToFill(pc piece) bool {
+	asked := pc.transfer.Open && l.sendPlace(&pc, channel.FetchPool, fillingPool)
+	if asked {
+		l.fetches.push(pc)
+	}
+	return asked
+}
+
+// fillPool answers a request by copying its piece to a place in the peer's pool, and reports whether it could.
+func (l *lane) fillPool(at core.Place, mem []byte) bool {
+	e := l.engine
+	if at.Size == 0 || e.conn.Mapper == nil {
+		return false
+	}
+	dst := e.mapPeer(at, uint64(len(mem)))
+	if dst == nil {
+		return false
+	}
+	bulk.Piece(dst, mem, false)
+	l.filled += len(mem)
+	e.node.counters.mapped.Add(int64(len(mem)))
+	l.rail.Queue(channel.Written)
+	if len(mem) >= minPoolCopy {
+		l.rail.Flush()
+	}
+	return true
+}
+
+// sendPlace tells the peer where a piece lies in the pool, and reports whether it could.
+func (l *lane) sendPlace(pc *piece, kind channel.Kind, next step) bool {
+	e := l.engine
+	if e.conn.Mapper == nil || pc.gpu != nil || pc.hold != nil || !pooled(pc.transfer.hold) {
 		return false
 	}
 	if pc.hold, _ = e.node.Allocator.Hold(pc.mem); pc.hold == nil {
 		return false
 	}
 	at := pc.hold.Place(pc.mem)
-	l.rail.Queue(channel.CopyPool, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), at.Segment, at.Size, at.Offset)
-	pc.step = copyingPool
+	l.rail.Queue(kind, uint64(pc.slot), uint64(pc.offset), uint64(pc.size), at.Segment, at.Size, at.Offset)
+	pc.step = next
 	return true
 }
 
@@ -122,8 +159,8 @@ func (l *lane) onCopyPool(x extent, at core.Place) error {
 		if err = gpu.Copy(mem, src); err != nil {
 			return err
 		}
-	default:
-		copy(mem, src)
+	case mem != nil:
+		bulk.Piece(mem, src, e.grants[x.slot].size >= bulk.Large)
 	}
 	e.record(uint32(x.slot), x.offset, len(mem))
 	e.node.counters.mapped.Add(int64(len(mem)))

@@ -110,7 +110,8 @@ func (e *Engine) expose(slot uint64, under pin) {
 type request struct {
 	extent
 	target
-	bounced pin // a bounce buffer that is kept while the device's queue is full
+	place   core.Place // of the destination, if this process may copy there
+	bounced pin        // a bounce buffer that is kept while the device's queue is full
 }
 
 func (l *lane) onFetch(r request) error {
@@ -144,6 +145,7 @@ func (l *lane) serveRequest() bool {
 		p.release()
 		l.rail.Queue(channel.Refused)
 	case gpu != nil && e.conn.Mapper != nil && r.addr == 0 && r.key == acceptsHandle && l.sendHandle(mem, gpu, channel.GPUHandle):
+	case gpu == nil && l.fillPool(r.place, mem):
 	case p.lease == nil:
 		if !l.stream(mem, gpu, channel.Data) {
 			return false

@@ -15,6 +15,10 @@ type Transfer struct {
 	// Done, if set, is called by the driver with the outcome. Otherwise use Wait.
 	Done func(error)
 
+	// Open lets a peer on this host copy into a fetch's destination, if that is pool memory, which spares a copy.
+	// A peer that is lost may still do so later. So after any failure, ask Cancel before the memory is used again.
+	Open bool
+
 	active atomic.Bool
 	signal progress.Signal
 	transferState
@@ -32,6 +36,7 @@ type transferState struct {
 	err    error
 
 	unconfirmed bool
+	quarantined bool // its connection has ended while the peer could touch its memory
 
 	list       *transferList // which one it is on, if any
 	prev, next *Transfer
@@ -56,18 +61,18 @@ func (t *Transfer) Active() bool { return t.active.Load() }
 func (t *Transfer) Confirmed() bool { return !t.unconfirmed }
 
 // Cancel ends the transfer now, if it has not finished, and Done is not called.
-// Part of the bytes may have moved. The result is as for [Grant.Revoke].
+// Part of the bytes may have moved. The result is as for [Grant.Revoke], also for a transfer that has failed.
 func (t *Transfer) Cancel() (quarantined bool) { return t.cancel(context.Canceled) }
 
 func (t *Transfer) cancel(why error) (quarantined bool) {
 	if !t.active.Load() {
-		return false
+		return t.quarantined
 	}
 	e := t.engine
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	if !t.active.Load() {
-		return false
+	if quarantined = t.quarantined; !t.active.Load() {
+		return quarantined
 	}
 	if t.list != &e.finished {
 		quarantined = e.disown(t)
@@ -87,7 +92,7 @@ func (e *Engine) disown(t *Transfer) (quarantined bool) {
 		for i := range q.len() {
 			if pc := q.at(i); pc.transfer == t {
 				pc.transfer, pc.mem = nil, nil
-				exposed = exposed || pc.exposes() || pc.step == copyingPool
+				exposed = exposed || pc.exposes() || pc.mapped()
 			}
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"hash/crc32"
 	"net"
 	"net/netip"
-	"runtime"
 	"strconv"
 	"strings"
 
@@ -38,15 +37,15 @@ func cores() uint32 {
 	return crc32.ChecksumIEEE(fmt.Append(nil, set))
 }
 
-// crowded reports whether more ranks share this one's cores than there are of those.
-func (m *Mesh) crowded() bool {
-	own, free := &m.Cards[m.Self], runtime.GOMAXPROCS(0)
+// neighbours counts the ranks that run on this one's cores, itself included.
+func (m *Mesh) neighbours() (count int) {
+	own := &m.Cards[m.Self]
 	for i := range m.Cards {
 		if m.Cards[i].Host == own.Host && m.Cards[i].Cores == own.Cores {
-			free--
+			count++
 		}
 	}
-	return free < 0
+	return count
 }
 
 func (c *Card) addrsFrom(host string) []string {

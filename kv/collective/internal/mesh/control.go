@@ -147,9 +147,7 @@ func (m *Mesh) addCard(rank int, card Card) {
 			peer.Push()
 		}
 	}
-	if !m.crowded() {
-		m.Node.HasEnoughCores()
-	}
+	m.Node.SetProcesses(m.neighbours())
 	close(c.started)
 }
 

@@ -163,6 +163,7 @@ func (q *request) land(early bool) bool {
 		switch t := &q.tensors[i]; {
 		case q.err != nil:
 		case p.window.Len() > 0:
+			p.transfer.Open = p.target == nil // A request that fails frees its own buffers, and the pool then guards them.
 			if err = p.window.Fetch(&p.transfer, t.Data, 0); err == nil {
 				q.pending++
 			}

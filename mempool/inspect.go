@@ -83,7 +83,10 @@ func inspectPages() core.Finding {
 	switch policy {
 	case "":
 		f.Text += "this kernel has none"
-	case "never", "deny":
+	case "never":
+		f.Text += ", but from Linux 6.1 on, buffers of 2 MiB to 1 GiB get them anyway"
+		fallthrough
+	case "deny":
 		f.Remedy = "large tensors are pinned and summed faster if root writes advise to /sys/kernel/mm/transparent_hugepage/shmem_enabled"
 	}
 	return f

@@ -198,20 +198,11 @@ func (p *Pool) Alloc(n int) (core.Buffer, error) {
 	return p.allocSlow(n)
 }
 
-// AllocScattered is Alloc for memory that will be read at random. It takes the pages now, as
-// huge ones if n is a multiple of 2 MiB and the kernel agrees, whatever its default for shared memory.
-func (p *Pool) AllocScattered(n int) (core.Buffer, error) {
-	b, err := p.Alloc(n)
-	if err == nil && n > 0 && n%memfd.HugePage == 0 {
-		refusal := memfd.Collapse(b.Bytes())
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.hint("huge pages", refusal)
-	}
-	return b, err
-}
-
 var errClosed = core.Errorf(core.ErrClosed, "the pool is closed")
+
+// maxFilled is the largest new buffer that takes its pages at once, as huge ones, which Linux otherwise
+// withholds from shared memory by default. That takes about 0.1 s, and small pages would take longer later.
+const maxFilled = 1 << 30
 
 func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 	p.mu.Lock()
@@ -219,7 +210,18 @@ func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 	if len(p.waiters) > 0 && n > 0 {
 		return core.Buffer{}, p.errLimit(int64(n))
 	}
-	return p.take(n, p.trace())
+	b, err := p.take(n, p.trace())
+	if err == nil && n >= memfd.HugePage && n <= maxFilled {
+		s, offset := p.segmentOf(b.Bytes())
+		if r := s.regions[offset/granule].Load(); !r.filled {
+			r.filled = true
+			p.mu.Unlock()
+			refusal := memfd.Collapse(r.mem)
+			p.mu.Lock()
+			p.hint("huge pages", refusal)
+		}
+	}
+	return b, err
 }
 
 // take is called with the mutex held.

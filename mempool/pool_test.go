@@ -229,15 +229,18 @@ func BenchmarkSyncPool(b *testing.B) {
 	}
 }
 
-func TestScatteredMemoryStartsOnAHugePage(t *testing.T) {
+func TestALargeBufferIsOnHugePagesUnlessTheKernelRefuses(t *testing.T) {
 	pool, err := New(Config{Debug: true})
 	require.NoError(t, err)
 	for _, n := range []int{100, 2 << 20, 3<<20 + 1, 4 << 20, 100 << 20, 2 << 20} {
-		b, err := pool.AllocScattered(n)
+		b, err := pool.Alloc(n)
 		require.NoError(t, err)
 		defer func() { require.NoError(t, b.Free()) }()
-		if b.Bytes()[n-1] = 1; n%(2<<20) == 0 {
+		if n%(2<<20) == 0 {
 			require.Zero(t, memfd.Address(b.Bytes())%(2<<20), n)
+			var stat unix.Stat_t
+			require.NoError(t, unix.Fstat(pool.file.Fd(), &stat))
+			require.True(t, 512*stat.Blocks >= int64(n) || pool.Stats().RefusedHints > 0, "untouched, it has no pages")
 		}
 	}
 	t.Cleanup(func() { require.NoError(t, pool.Close()) })

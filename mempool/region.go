@@ -39,6 +39,7 @@ type region struct {
 	free   []uint16      // hints: the indexes of a slab's blocks that were freed
 	entry  *list.Element // a slab's place in its class
 	faulty bool          // a device cannot pin such memory
+	filled bool          // it was given huge pages, or refused them
 	placed bool          // it has a NUMA node of its own
 	rhythm
 	idleTicks int

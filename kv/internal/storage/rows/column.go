@@ -34,7 +34,7 @@ func (c *Column) reserve(pool *mempool.Pool, cells int) error {
 		if doubled := max(2*c.room, firstBlock/int(c.width), 1); doubled < count {
 			count, size = doubled, doubled*int(c.width)
 		}
-		buffer, err := pool.AllocScattered(size)
+		buffer, err := pool.Alloc(size)
 		if err != nil {
 			return err
 		}

@@ -135,7 +135,7 @@ func (x *index) put(s slot) (*segment, int) {
 }
 
 func (x *index) newSegment(pool *mempool.Pool, size int, depth uint) (*segment, error) {
-	buffer, err := pool.AllocScattered(size)
+	buffer, err := pool.Alloc(size)
 	if err != nil {
 		return nil, err
 	}

@@ -82,6 +82,10 @@ func (k kernel) String() string {
 }
 
 func (k kernel) reduce(t dtype.Type, dst []byte, srcs [][]byte, divisor int) error {
+	if divisor == 1 && plainPair(t, dst, srcs) {
+		k.sumBlock(t, dst, srcs, 0, len(dst), 1)
+		return nil
+	}
 	if err := OpSum.checkInputs(t, dst, srcs); err != nil {
 		return err
 	}
@@ -109,6 +113,16 @@ func (k kernel) reduce(t dtype.Type, dst []byte, srcs [][]byte, divisor int) err
 		}
 	}
 	return nil
+}
+
+// plainPair is true of the commonest sum, if it is valid and one call of a kernel. At 8 KiB the full checks take a sixth of the time.
+func plainPair(t dtype.Type, dst []byte, srcs [][]byte) bool {
+	const types = 1<<dtype.Float32 | 1<<dtype.Float64 | 1<<dtype.Float16 | 1<<dtype.BFloat16 | 1<<dtype.Int32 | 1<<dtype.Int64
+	n := len(dst)
+	if len(srcs) != 2 || uint64(types)>>t&1 == 0 || n == 0 || n > callBytes/2 || n%8 != 0 || len(srcs[0]) != n || len(srcs[1]) != n {
+		return false
+	}
+	return (&dst[0] == &srcs[0][0] || !overlap(dst, srcs[0])) && (&dst[0] == &srcs[1][0] || !overlap(dst, srcs[1]))
 }
 
 // blockBytes is how much of each input one call of a kernel takes.

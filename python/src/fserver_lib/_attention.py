@@ -1,6 +1,7 @@
 """The worker's side: exchanges, numbered as StepMesh numbers its requests."""
 
 import bisect
+import functools
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -21,10 +22,15 @@ class _Exchange:
     waited: bool = False
 
 
+@functools.lru_cache(1024)
+def _names(*keys: int) -> list[str]:
+    return [str(int(key)) for key in keys]
+
+
 def named(tensors: Sequence[Array], keys: Sequence[int], what: str) -> list[tuple[str, Array]]:
     if len(tensors) != len(keys):
         raise pinion.InvalidError(f"there are {len(tensors)} {what} tensors and {len(keys)} {what} keys", "give a key for each tensor")
-    return [(str(int(key)), tensor) for key, tensor in zip(keys, tensors, strict=True)]
+    return list(zip(_names(*keys), tensors))  # noqa: B905 (The lengths are equal, and the keyword takes time.)
 
 
 class Attention:

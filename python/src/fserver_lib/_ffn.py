@@ -15,7 +15,7 @@ Batch: TypeAlias = list[tuple[int, list[Array], list[int]]]
 
 def _readers(requests: list[pinion.Request]) -> list[Any]:
     """Give events behind the kernels that may still read these requests' tensors, which the workers' next pushes overwrite."""
-    gpus = {tensor.gpu for request in requests for tensor in request.tensors} - {None}
+    gpus = {tensor.gpu for request in requests for tensor in request.tensors if tensor.gpu is not None}
     return [sys.modules["torch"].cuda.current_stream(gpu).record_event() for gpu in gpus]
 
 
@@ -63,15 +63,14 @@ class FFN:
         request = self._requests.get(handler)
         if request is None:
             raise pinion.InvalidError(f"{handler} is not the handler of an open request", "respond once to each that get_batch gives")
-        if wait_for_stream and not any(getattr(tensor, "is_cuda", False) for tensor in tensors):
+        on_gpu = [getattr(tensor, "is_cuda", False) for tensor in tensors]
+        if wait_for_stream and not any(on_gpu):
             for event in _readers([request]):
                 event.synchronize()
-        handle = request.start_respond(tensors, after=None if wait_for_stream else False)
-        del self._requests[handler]
         # A caller may change host memory as soon as this returns. Waiting for a GPU would hold the caller up.
-        for tensor in tensors:
-            if not getattr(tensor, "is_cuda", False):
-                return handle.wait()
+        answer = request.start_respond if all(on_gpu) else request.respond
+        answer(tensors, after=None if wait_for_stream else False)
+        del self._requests[handler]
 
     def receive_into(self, tensor: Array, workers: Sequence[int], keys: Sequence[int]) -> None:
         if len(workers) != len(keys) or not keys:

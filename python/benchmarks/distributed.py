@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
+from turns import summary
 
 FORK = multiprocessing.get_context("forkserver")
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
@@ -103,7 +104,7 @@ def run_rank(rank: int, ranks: int, rendezvous: str, cases: dict[str, Case], opt
         row = f"  {name:36}{statistics.median(gloo):10.0f}"
         for times in own:
             ratios = [theirs / ours for theirs, ours in zip(gloo, times, strict=True)]
-            row += f"{statistics.median(times):12.1f}{statistics.median(ratios):7.2f} ({min(ratios):5.2f} to {max(ratios):5.2f})"
+            row += f"{statistics.median(times):12.1f}{summary(ratios)}"
         if rank == 0:
             print(row, flush=True)
     dist.destroy_process_group()

@@ -1,6 +1,6 @@
 """Times Python beside Go and Gloo on this host, in turns. "make compare-python" runs it.
 
-python speed.py BIN [--rounds 5] [--seconds 0.4] [--only exchange | pushpull]
+python speed.py BIN [--rounds 15] [--seconds 0.1] [--only exchange | pushpull]
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from turns import summary
 
 import fserver_lib
 import pinion
@@ -49,10 +50,6 @@ def median_us(step: Callable[[], object], count: int) -> float:
 def count_for(step: Callable[[], object], seconds: float) -> int:
     median_us(step, 3)
     return max(3, int(seconds * 1e6 / median_us(step, 5)))
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):9.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 @contextlib.contextmanager
@@ -125,7 +122,7 @@ def exchanges(options: argparse.Namespace) -> None:
     print("An exchange of three 32 KiB tensors over shm, both ends in one language: median µs, and µs more than Go")
     for name, values in times.items():
         go = times[f"Go, {name.partition(', ')[2]}"]
-        print(f"  {name:22}{spread(values):32}{spread([a - b for a, b in zip(values, go, strict=True)])}")
+        print(f"  {name:22}{summary(values):32}{summary([a - b for a, b in zip(values, go, strict=True)])}")
 
 
 def timed_sum(call: Callable[[torch.Tensor], object], tensor: torch.Tensor, seconds: float) -> float:
@@ -159,7 +156,7 @@ def reduce_as(rank: int, options: argparse.Namespace, rendezvous: str, scheduler
                     times[f"{provider}, {memory}"].append(timed_sum(partial(push_pull, worker), tensor, options.seconds))
         for name, values in times.items() if rank == 0 else ():
             ratios = [gloo / value for gloo, value in zip(times["Gloo"], values, strict=True)]
-            print(f"  {label:8}{name:15}{spread(values):40}{spread(ratios)}", flush=True)
+            print(f"  {label:8}{name:15}{summary(values):40}{summary(ratios)}", flush=True)
     for worker in workers.values():
         worker.close()
     dist.destroy_process_group()
@@ -184,8 +181,8 @@ def push_pulls(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time Python beside Go and Gloo.")
     parser.add_argument("bin", type=Path, help="the folder of bench and kvserver")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.4)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.1)
     parser.add_argument("--only", choices=("exchange", "pushpull"))
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
+from turns import summary
 
 import pinion
 import pinion.nn
@@ -41,7 +42,7 @@ def compare(client: pinion.Client, rows: int, turns: int) -> None:
     for bag in (1, 16):
         times = [(seconds(ours, ours.step, bag), seconds(theirs, optimizer.step, bag)) for _ in range(1 + turns)][1:]
         ratios, (mine, peer) = [b / a for a, b in times], map(statistics.median, zip(*times, strict=True))
-        print(f"{bag:<14}{1e6 * mine:12.0f}{1e6 * peer:13.0f}   {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(f"{bag:<14}{1e6 * mine:12.0f}{1e6 * peer:13.0f}{summary(ratios)}")
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.spawn import start_processes
+from turns import summary
 
 import pinion
 
@@ -98,7 +99,7 @@ def show(results: dict[str, list[tuple[float, float, float]]]) -> None:
         row = f"{name:18}{1000 * whole:6.0f}{1000 * held:11.0f}{received / 2**20:14.1f}      "
         for peer in ("safetensors", "Gloo"):
             ratios = [theirs[0] / ours[0] for theirs, ours in zip(results[peer], turns, strict=True)]
-            row += f"{statistics.median(ratios):9.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            row += summary(ratios)
         print(row)
 
 

@@ -28,9 +28,10 @@ type Node struct {
 	eagerLimit int
 	closing    atomic.Bool
 
-	mu        sync.Mutex
-	peers     map[*Peer]struct{}
-	processes int
+	mu         sync.Mutex
+	peers      map[*Peer]struct{}
+	processes  int // see SetProcesses
+	localPeers int // that exchange tensors with this node, on its host
 }
 
 // New starts a node. The caller keeps the allocator, and closes it after the node.
@@ -73,13 +74,24 @@ func (n *Node) SetProcesses(count int) {
 	n.countProcesses()
 }
 
+// countPeer is called with the mutex held, when a peer comes or goes.
+func (n *Node) countPeer(p *Peer, change int) {
+	if local, remote := p.Addrs(); !p.conn.Session.Control && (local.Addr() == remote.Addr() || remote.Addr().IsLoopback()) {
+		n.localPeers += change
+	}
+	n.countProcesses()
+}
+
 // countProcesses is called with the mutex held. A job that has one plugin is taken to have one for each process.
 func (n *Node) countProcesses() {
-	if n.host.Plugged.Load() {
-		n.loop.SetProcesses(2 * n.processes)
-	} else {
-		n.loop.SetProcesses(n.processes)
+	count := n.processes
+	if count > 0 {
+		count = max(count, 1+n.localPeers)
 	}
+	if n.host.Plugged.Load() {
+		count *= 2
+	}
+	n.loop.SetProcesses(count)
 }
 
 // Run has the driver call f soon, after the functions given before it.

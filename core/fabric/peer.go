@@ -61,7 +61,7 @@ func (p *Peer) connected(s *handshake.Session, r handshake.Route) {
 	p.conn.Init(n.conns, s, r, (*receiver)(p), &p.transfers)
 	n.mu.Lock()
 	n.peers[p] = struct{}{}
-	n.countProcesses()
+	n.countPeer(p, 1)
 	n.mu.Unlock()
 	n.conns.Add(&p.conn)
 }
@@ -220,4 +220,5 @@ func (r *receiver) Down(err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	delete(n.peers, p)
+	n.countPeer(p, -1)
 }

@@ -103,7 +103,9 @@ func (c *Client) Join(ctx context.Context) error {
 	}
 	view := c.Member.View()
 	c.Node.Expect(len(view.Servers.List))
-	c.Node.SetProcesses(max(view.Placement.Size.Workers, 1) + len(view.Servers.List))
+	if c.Role == wire.Worker { // A plain client cannot tell how many others there are.
+		c.Node.SetProcesses(view.Placement.Size.Workers + len(view.Servers.List))
+	}
 	c.mu.Lock()
 	c.Placement = *view.Placement
 	for rank := range view.Servers.List {

@@ -175,7 +175,7 @@ func (s *Server) claim(ctx context.Context, at wire.Placement) error {
 		return err
 	}
 	s.Node.Expect(at.Size.Workers)
-	s.Node.SetProcesses(max(at.Size.Workers, 1) + servers)
+	s.Node.SetProcesses(at.Size.Workers + servers)
 	loops := loop.New(s.cfg.Threads, s.Node.Run)
 	s.host = &service.Host{
 		Rank: rank, Servers: servers, PeerTimeout: s.PeerTimeout, Run: s.Node.Run, Watch: s.startWatch, Pool: s.Pool, Loops: loops, Storage: stored,

@@ -209,7 +209,7 @@ def test_a_graph_keeps_the_memory_that_was_freed_during_its_capture(worker):
 
 @pytest.fixture
 def ffn(_context, monkeypatch):
-    """Make this process an fserver_lib server on GPU 0, and give a worker and this thread's current stream. Other threads have the default one."""
+    """Make this process an fserver_lib server on GPU 0, and give a worker and this thread's stream. Others have the default one."""
     current = threading.local()
     current.stream = Stream()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -234,7 +234,7 @@ def ffn(_context, monkeypatch):
 def test_a_graph_that_was_captured_on_the_first_batch_sees_each_later_one(ffn):
     (worker, stream), result, replay, batches = ffn, on_gpu(ramp(SHAPE, 0)), None, []
     for handle in [worker.start_exchange({"7": ramp(SHAPE, scale)}, {"8": ramp(1)}) for scale in range(1, 4)]:
-        batches += fserver_lib.get_batch()
+        batches.extend(fserver_lib.get_batch())
         replay = replay or stream.capture(lambda: stream.copy(result, batches[0][1][0]))
         replay()
         np.testing.assert_array_equal(on_host(result), ramp(SHAPE, len(batches)))

@@ -1,10 +1,12 @@
 package mempool
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/pinion-ps/pinion/core"
 )
@@ -32,4 +34,13 @@ func TestForecast(t *testing.T) {
 	}
 	_, err := Plan{}.Forecast(t.Context())
 	assert.ErrorIs(t, err, core.ErrInvalid)
+}
+
+func TestAPlansPoolTakesNoPages(t *testing.T) {
+	pool := newPool(t, Config{})
+	b, err := pool.Alloc(64 << 20)
+	require.NoError(t, err)
+	var stat unix.Stat_t
+	require.NoError(t, errors.Join(unix.Fstat(pool.file.Fd(), &stat), b.Free()))
+	assert.Zero(t, stat.Blocks)
 }

@@ -100,6 +100,7 @@ type Pool struct {
 	slabLimit  int64 // of one slab's size
 	node       int
 	placed     bool // the user chose the node
+	fills      bool // see maxFilled; a plan's pool must take no memory
 	logger     *slog.Logger
 	stop       chan struct{}
 	stopped    chan struct{}
@@ -131,6 +132,7 @@ func New(cfg Config) (*Pool, error) {
 	process.limit.Store(machine.RaiseMemlock())
 	p, err := newOn(process, cfg)
 	if err == nil {
+		p.fills = true
 		p.stop, p.stopped = make(chan struct{}), make(chan struct{})
 		go p.tend()
 	}
@@ -211,7 +213,7 @@ func (p *Pool) allocSlow(n int) (core.Buffer, error) {
 		return core.Buffer{}, p.errLimit(int64(n))
 	}
 	b, err := p.take(n, p.trace())
-	if err == nil && n >= memfd.HugePage && n <= maxFilled {
+	if err == nil && p.fills && n >= memfd.HugePage && n <= maxFilled {
 		s, offset := p.segmentOf(b.Bytes())
 		if r := s.regions[offset/granule].Load(); !r.filled {
 			r.filled = true

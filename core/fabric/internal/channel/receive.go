@@ -82,6 +82,7 @@ func (r *Rail) receive() bool {
 func (r *Rail) read() (n int) {
 	c, in := r.conn, &r.inbox
 	var err error
+	filled := false
 	switch {
 	case in.held && r.waits(in.bytes[in.start+headSize:]):
 	case in.held:
@@ -91,9 +92,7 @@ func (r *Rail) read() (n int) {
 	default:
 		n, err = r.Link.Read(in.room())
 		in.end += n
-		if n > 0 && in.end == len(in.bytes) && in.end < maxInbox {
-			in.grow(0)
-		}
+		filled = in.end == len(in.bytes)
 	}
 	if err != nil {
 		c.Lock()
@@ -110,6 +109,10 @@ func (r *Rail) read() (n int) {
 		c.Abort(err)
 		c.Unlock()
 		return 0
+	}
+	// More room saves reads of messages. A streamed piece is better read straight to where it lands.
+	if filled && !in.peek && len(in.bytes) < maxInbox {
+		in.grow(0)
 	}
 	return n
 }

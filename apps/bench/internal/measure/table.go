@@ -61,7 +61,7 @@ func (r Result) Notes() string {
 }
 
 func writeRow(out io.Writer, r Result, head bool) error {
-	const columns = "%-9s  %-8s  %8s  %10s  %10s  %8s  %9s  %7s  %8s  %-8s  %s"
+	const columns = "%-10s  %-8s  %8s  %10s  %10s  %8s  %9s  %7s  %8s  %-8s  %s"
 	var text string
 	if head {
 		text = strings.TrimSpace(fmt.Sprintf(columns, "test", "provider", "size", "p50 µs", "p99 µs", "GB/s", "allocs/op", "regs/op", "pinned", "verified", "")) + "\n"

@@ -3,8 +3,14 @@
 package gputest
 
 import (
+	"context"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"runtime/debug"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -35,16 +41,56 @@ func TestGPUWithoutIPCIsStaged(t *testing.T) {
 	}
 }
 
+// The server is stopped until the memory has gone. It stays, so a call that was tried again would reach it.
 func TestGPUMemoryFreedInFlightFailsTheCall(t *testing.T) {
-	j := start(t, "tcp", 2, nil)
-	doomed, free := newTensor(nil, ownGPU, "k", 8192)
-	h, err := j.workers[0].StartPushPull(j.ctx, kv.Sum, []kv.Tensor{doomed}, []kv.Tensor{doomed})
-	require.NoError(t, err)
-	free()
-	host := []kv.Tensor{j.tensor(1, heap, "k", 8192)}
-	require.Error(t, j.workers[1].PushPull(j.ctx, kv.Sum, host, host))
-	require.ErrorIs(t, h.Wait(j.ctx), core.ErrGPU)
-	require.NoError(t, j.workers[1].Close())
+	calls := map[string]func(context.Context, *kv.Worker, []kv.Tensor) (kv.Handle, error){
+		"round": func(ctx context.Context, w *kv.Worker, x []kv.Tensor) (kv.Handle, error) {
+			return w.StartPushPull(ctx, kv.Sum, x, x)
+		},
+		"push": func(ctx context.Context, w *kv.Worker, x []kv.Tensor) (kv.Handle, error) {
+			return w.StartPush(ctx, kv.Set, x...)
+		},
+		"pull": func(ctx context.Context, w *kv.Worker, x []kv.Tensor) (kv.Handle, error) {
+			return w.StartPull(ctx, x...)
+		},
+	}
+	for name, call := range calls {
+		t.Run(name, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute) // That is less than the peer timeout.
+			defer cancel()
+			cfg := config("tcp")
+			scheduler, err := kv.StartScheduler(ctx, cfg, 1, 1)
+			require.NoError(t, err)
+			defer func() { require.NoError(t, scheduler.Close()) }()
+			cfg.Scheduler = scheduler.Addr()
+			server := exec.CommandContext(ctx, filepath.Join(os.Getenv("PINION_TEST_BIN"), "kvserver"), "server", "--scheduler", cfg.Scheduler)
+			server.Env = append(os.Environ(), "PINION_TOKEN="+cfg.Token, "PINION_PROVIDER=tcp")
+			require.NoError(t, server.Start())
+			defer func() { cancel(); _ = server.Wait() }()
+			w, err := kv.Join(ctx, cfg)
+			require.NoError(t, err)
+			defer func() { require.NoError(t, w.Close()) }()
+			host, _ := newTensor(nil, heap, "k", 8192)
+			fill(host, 3)
+			require.NoError(t, w.Push(ctx, kv.Set, host))
+
+			require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
+			_, err = syscall.Wait4(server.Process.Pid, nil, syscall.WUNTRACED, nil)
+			require.NoError(t, err)
+			doomed, free := newTensor(nil, ownGPU, "k", 8192)
+			doomed.Ready = core.Ready{Now: true}
+			h, err := call(ctx, w, []kv.Tensor{doomed})
+			require.NoError(t, err)
+			free()
+			require.NoError(t, server.Process.Signal(syscall.SIGCONT))
+			require.ErrorIs(t, h.Wait(ctx), core.ErrGPU)
+			require.NoError(t, ctx.Err())
+
+			clear(host.Data)
+			require.NoError(t, w.Pull(ctx, host))
+			requireRamp(t, host, 3)
+		})
+	}
 }
 
 func TestGPUVisibleDevices(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -234,6 +235,10 @@ func (c *Client) rollBack(opened *wire.Opened) {
 
 func (s *connection) disconnected(why error) {
 	c := s.client
+	if errors.Is(why, core.ErrGPU) {
+		// This side has dropped the connection. Another attempt would fail too, or would take freed GPU memory for the host's.
+		cancelCalls(slices.DeleteFunc(s.session.Pending(), func(r *request) bool { return !r.onGPU }), why)
+	}
 	s.attempt = nil
 	c.away++
 	s.interrupt(why)

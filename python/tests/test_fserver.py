@@ -88,6 +88,29 @@ def test_groups_pair_by_gpu_without_torch():
     assert [out for out, _ in launch(source, places, DMLC_GROUP_SIZE=2, DMLC_ENABLE_RDMA=0)[:2]] == ["4\n", "15\n"]
 
 
+def test_only_the_last_small_batch_is_kept():
+    source = """
+        import os, sys, weakref
+        sys.modules["torch"] = None
+        import numpy as np, fserver_lib as f
+        f.init()
+        seen = []
+        for size in (8, 8, 8, 2 << 20, 8):
+            if os.environ["DMLC_ROLE"] == "worker":
+                f.wait(f.push_pull([np.ones(size, np.uint8)], [0], [np.zeros(1)], [0]), 60000)
+            else:
+                ((handler, (tensor,), _),) = f.get_batch()
+                print(sum(earlier() is not None for earlier in seen), end=" ")
+                seen.append(weakref.ref(tensor))
+                f.respond([np.ones(1)], handler)
+        tensor = None
+        f.stop()
+        assert all(earlier() is None for earlier in seen)
+    """
+    results = launch(source, [{"DMLC_ROLE": role} for role in ("server", "worker")], PINION_DEBUG_POOL="true")
+    assert results[0] == ("0 1 1 1 0 ", "")
+
+
 def test_servers_that_are_given_one_port_and_another_hosts_address():
     source = """
         import sys

@@ -75,9 +75,7 @@ def init() -> None:
             _side = Attention(_node)
         else:
             _node = _responder(launch.address, settings)
-            _side = FFN(_node)
-            if settings["gpu"] is not None:
-                _node.fix_addresses()
+            _side = FFN(_node, settings["gpu"])
         _node.barrier(both_roles=True)
     except BaseException:
         _leave()

@@ -12,6 +12,9 @@ from pinion._arrays import Array
 
 Batch: TypeAlias = list[tuple[int, list[Array], list[int]]]
 
+_KEPT_BYTES = 1 << 20
+"""A batch of up to this size is kept until the next has been handled. The caller's variables would free it before that, which delays the reply."""
+
 
 def _readers(requests: list[pinion.Request]) -> list[Any]:
     """Give events behind the kernels that may still read these requests' tensors, which the workers' next pushes overwrite."""
@@ -20,8 +23,13 @@ def _readers(requests: list[pinion.Request]) -> list[Any]:
 
 
 class FFN:
-    def __init__(self, responder: pinion.Responder) -> None:
+    def __init__(self, responder: pinion.Responder, gpu: int | None) -> None:
         self._responder = responder
+        self._reuses_gpu_memory = gpu is not None
+        if self._reuses_gpu_memory:
+            responder.fix_addresses()
+        self._last: tuple[list[pinion.Request], Batch] = [], []
+        self._kept: Batch = []
         self._requests: dict[int, pinion.Request] = {}
         self._unasked: list[int] = []  # the last batch's requests that want no reply
         self._handlers = itertools.count()
@@ -31,6 +39,8 @@ class FFN:
         """Give the wait for the next batch, which any thread may run. The current stream belongs to this one."""
         ended = [request for handler in self._unasked if (request := self._requests.pop(handler, None))]
         self._unasked.clear()
+        small = sum([tensor.nbytes for request in self._last[0] for tensor in request.tensors]) <= _KEPT_BYTES
+        self._kept, self._last = self._last[1] if small else [], ([], [])
         readers = _readers(ended)
 
         def wait() -> list[pinion.Request]:
@@ -57,6 +67,7 @@ class FFN:
             if not request._wanted:
                 self._unasked.append(handler)
             batch.append((handler, list(map(self._convert, request.tensors)), list(map(int, request.keys))))
+        self._last = requests, batch
         return batch
 
     def respond(self, tensors: Sequence[Array], handler: int, wait_for_stream: bool) -> None:
@@ -64,7 +75,7 @@ class FFN:
         if request is None:
             raise pinion.InvalidError(f"{handler} is not the handler of an open request", "respond once to each that get_batch gives")
         on_gpu = [getattr(tensor, "is_cuda", False) for tensor in tensors]
-        if wait_for_stream and not any(on_gpu):
+        if self._reuses_gpu_memory and wait_for_stream and not any(on_gpu):
             for event in _readers([request]):
                 event.synchronize()
         # A caller may change host memory as soon as this returns. Waiting for a GPU would hold the caller up.
@@ -76,4 +87,6 @@ class FFN:
         if len(workers) != len(keys) or not keys:
             raise pinion.InvalidError(f"there are {len(workers)} ranks and {len(keys)} keys", "give a key for each rank")
         for piece, (worker, key) in enumerate(zip(workers, keys, strict=True)):
-            self._responder.receive_into(worker, str(int(key)), _native.view("tensor", tensor, piece, len(keys)))
+            memory = _native.view("tensor", tensor, piece, len(keys))
+            self._reuses_gpu_memory |= memory.gpu is not None
+            self._responder.receive_into(worker, str(int(key)), memory)

@@ -13,7 +13,7 @@ from pinion._arrays import Array
 Batch: TypeAlias = list[tuple[int, list[Array], list[int]]]
 
 _KEPT_BYTES = 1 << 20
-"""A batch of up to this size is kept until the next has been handled. The caller's variables would free it before that, which delays the reply."""
+"""A batch of up to this size is kept until the next has been handled, since freeing it sooner would delay that one's reply."""
 
 
 def _readers(requests: list[pinion.Request]) -> list[Any]:

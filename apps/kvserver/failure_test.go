@@ -91,6 +91,20 @@ func TestLostServer(t *testing.T) {
 	})
 }
 
+// The client has been told of the server, and its handshake runs out before that goes on.
+func TestAJoinGoesOnWhenAStoppedServerIsBack(t *testing.T) {
+	t.Parallel()
+	j := local.newJob(t).impatient().up(2, 2)
+	j.start("list").succeeds()
+	j.services[2].signal(syscall.SIGSTOP)
+	client := j.start("list --join-timeout 30s")
+	j.services[0].logs("a server was lost")
+	time.Sleep(2 * peerTimeout)
+	j.services[2].signal(syscall.SIGCONT)
+	client.succeeds()
+	j.down()
+}
+
 func TestLostScheduler(t *testing.T) {
 	t.Parallel()
 	for _, s := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {

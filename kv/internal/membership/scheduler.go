@@ -253,6 +253,14 @@ func (s *Scheduler) settle() {
 		}
 		s.announce()
 	}
+	if s.phase != serving || !s.settled() {
+		// Whoever fails to reach a server now waits for news of the servers, even if the same ones come back.
+		for _, m := range slices.AppendSeq(slices.Clone(s.workers), maps.Values(s.clients)) {
+			if m != nil {
+				m.toldServers = 0
+			}
+		}
+	}
 	clear(s.barriers)
 	for _, m := range slices.Concat(s.workers, s.servers) {
 		if m != nil {

@@ -68,8 +68,12 @@ func (r *role) dying() bool {
 	return slices.ContainsFunc(r.sent, func(s os.Signal) bool { return s != syscall.SIGSTOP })
 }
 
-// lastCheckpointFailed is the only error with which a process may end. Without a log, a server that is told to stop cannot save without the other.
-var lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
+// These are the only errors with which a process may end. Without a log, a server that is told to stop
+// cannot save without the other. And a join fails if the scheduler is silent for the whole peer timeout.
+var (
+	lastCheckpointFailed = regexp.MustCompile(`written after the last checkpoint is lost`)
+	joinUnanswered       = regexp.MustCompile(`(join the job at \S+ the scheduler at \S+ has|connect to the scheduler at \S+ it did) not answer`)
+)
 
 // checkExit checks that the role's process had a reason to end as it did. The caller holds the role's mutex.
 func (f *faultJob) checkExit(r *role) {
@@ -84,7 +88,8 @@ func (f *faultJob) checkExit(r *role) {
 	case status.ExitStatus() == 0:
 		expected = terminated
 	case status.ExitStatus() == 1:
-		expected = terminated && f.rollsBack && lastCheckpointFailed.MatchString(log)
+		expected = terminated && f.rollsBack && lastCheckpointFailed.MatchString(log) ||
+			time.Now().UnixNano() < f.silentUntil.Load() && joinUnanswered.MatchString(log)
 	}
 	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }
@@ -99,6 +104,7 @@ type faultJob struct {
 	network          *switchboard
 	services, others []*role // the second are the workers
 	ending           atomic.Bool
+	silentUntil      atomic.Int64 // when all have noticed the scheduler's last long silence
 	running          sync.WaitGroup
 	mu               sync.Mutex // for the history's events
 }
@@ -189,6 +195,9 @@ func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 			r.signal(syscall.SIGKILL)
 		}
 		return "kill all servers"
+	}
+	if victim == f.services[0] && lasts > f.timeout && (kind == "stop" || kind == "darken") {
+		f.silentUntil.Store(time.Now().Add(lasts + f.timeout).UnixNano())
 	}
 	switch kind {
 	case "kill":

@@ -123,7 +123,7 @@ func (s *Scheduler) checkRank(m *member) error {
 }
 
 // arrange gives the ranks as they would be with waiting members in the free ones:
-// first those that asked for a rank, and then the rest in order of arrival.
+// first those that asked for a rank, and then the rest in order of arrival. Those get no rank whose worker may yet come back.
 func (s *Scheduler) arrange(role wire.Role) []*member {
 	ranks := slices.Clone(s.ranks(role))
 	var rest []*member
@@ -135,7 +135,7 @@ func (s *Scheduler) arrange(role wire.Role) []*member {
 		}
 	}
 	for rank := 0; rank < len(ranks) && len(rest) > 0; rank++ {
-		if ranks[rank] == nil {
+		if ranks[rank] == nil && (role != wire.Worker || !s.generation.absent(rank)) {
 			ranks[rank], rest = rest[0], rest[1:]
 		}
 	}

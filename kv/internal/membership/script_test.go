@@ -17,7 +17,7 @@ import (
 // TestScripts runs testdata/*.txt. After a change, "go test -rewrite" writes the output anew.
 //
 // "job" starts a scheduler. Each line under "run" is an event, and the output has every message that follows from it.
-// A process is named by its role's first letter and its rank, such as s0 or w1. Servers claim and load at once.
+// A process is named by its role's first letter and its rank, such as s0 or w1, and n0 is a worker that asks for no rank. Servers claim and load at once.
 //
 //	start NAME      a new process connects        barrier NAME    it arrives at the next barrier
 //	lose NAME       its connection breaks         regroup NAME    it asks for the next generation
@@ -68,7 +68,9 @@ func (s *script) do(t *testing.T, event, name string) {
 		s.scheduler, s.conns = NewScheduler(s.cfg, s.now), nil
 	case "start":
 		m = &Member{State: wire.MemberState{ID: fmt.Sprint(name, s.cfg.ID, len(s.conns)), Role: wire.Worker, Rank: new(int(name[1] - '0'))}}
-		if name[0] == 's' {
+		if name[0] == 'n' {
+			m.State.Rank = nil
+		} else if name[0] == 's' {
 			m.State.Role, m.State.Server.Durable, m.State.Server.Logs = wire.Server, s.durable, s.logs
 			if last := s.members[name]; last != nil && s.logs {
 				m.State.Server.Log = wire.LogID{Origin: last.State.Origin, Servers: s.cfg.Size.Servers}

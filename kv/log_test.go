@@ -14,7 +14,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/kv"
 	"github.com/pinion-ps/pinion/kv/dtype"
 	"github.com/pinion-ps/pinion/kv/internal/storage/journal"
@@ -92,6 +94,25 @@ func TestAClientCanJoinWhileServersRestart(t *testing.T) {
 	}
 	stop()
 	joining.Wait()
+}
+
+func TestAServerThatIsStoppingDoesNotRefuseForGood(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 1, 2, durable(t))
+	c := j.visit()
+	for range 10 {
+		require.NoError(t, c.Push(j.ctx, kv.Add, ramp("x", 1<<18, 1)))
+		var stopping errgroup.Group
+		stopping.Go(func() error { return j.servers[0].Shutdown(j.ctx) })
+		var err error
+		for err == nil {
+			_, err = c.Checkpoint(j.ctx)
+		}
+		_, again := c.Checkpoint(j.ctx)
+		require.NotErrorIs(t, errors.Join(err, again), core.ErrRefused, "a caller takes that to be lasting")
+		require.NoError(t, stopping.Wait())
+		j.restart(0)
+	}
 }
 
 func TestAPullOfRowsGivesOnlyWhatTheLogHas(t *testing.T) {

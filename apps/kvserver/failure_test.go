@@ -61,7 +61,10 @@ func lostWorker(j *job, s syscall.Signal) {
 
 	j.start("push in.npy").succeeds()
 	j.until("the scheduler to drop the worker", func() bool { return j.status().Present == 0 })
-	next := j.workers(each(2, "in.npy -o sum#.npy")...)
+	// The stopped worker would take its rank back, so its successor must have asked for that first.
+	second := j.start("pushpull --rank 1 in.npy -o sum1.npy")
+	j.until("the new worker", func() bool { return j.status().Waiting == 1 })
+	next := []*process{j.start("pushpull --rank 0 in.npy -o sum0.npy"), second}
 	if s == syscall.SIGSTOP {
 		workers[1].signal(syscall.SIGCONT)
 		workers[1].fails()
@@ -101,6 +104,22 @@ func TestAJoinGoesOnWhenAStoppedServerIsBack(t *testing.T) {
 	j.services[0].logs("a server was lost")
 	time.Sleep(2 * peerTimeout)
 	j.services[2].signal(syscall.SIGCONT)
+	client.succeeds()
+	j.down()
+}
+
+// The scheduler stalls while the client is in its handshake with a server, which is then replaced.
+func TestAJoinWaitsForASlowSchedulerToMissAServer(t *testing.T) {
+	t.Parallel()
+	j := local.newJob(t).up(2, 2)
+	j.start("list").succeeds()
+	j.services[2].signal(syscall.SIGSTOP)
+	client := j.start("list")
+	time.Sleep(2 * time.Second)
+	j.services[0].signal(syscall.SIGSTOP)
+	j.restart(2, syscall.SIGKILL)
+	time.Sleep(time.Second)
+	j.services[0].signal(syscall.SIGCONT)
 	client.succeeds()
 	j.down()
 }

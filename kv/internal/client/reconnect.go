@@ -125,7 +125,7 @@ func (s *connection) join(ctx context.Context, deadline time.Time) error {
 	for {
 		named := m.View().Servers
 		err := s.connect(ctx)
-		if err == nil || !s.client.serverMissing(ctx, named) {
+		if err == nil || !s.client.serverMissing(ctx, named, deadline) {
 			return err
 		}
 		if err = m.Join(ctx, deadline, func(m *membership.Member) bool { return m.Servers != named }); err != nil {
@@ -135,14 +135,18 @@ func (s *connection) join(ctx context.Context, deadline time.Time) error {
 }
 
 // serverMissing reports whether the scheduler soon finds that the servers which it has named are no longer all there.
-func (c *Client) serverMissing(ctx context.Context, named *wire.Servers) bool {
-	brief, cancel := context.WithTimeout(ctx, noticeTime)
+func (c *Client) serverMissing(ctx context.Context, named *wire.Servers, deadline time.Time) bool {
+	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	for pauses := session.Redial(); brief.Err() == nil; _ = pauses.Sleep(brief) {
-		roster, err := c.Member.Roster(brief)
+	// Only an answer says that they are. A scheduler that is slow to give one may not have read the news either.
+	for pauses, paused := session.Redial(), time.Duration(0); paused < noticeTime && ctx.Err() == nil; {
+		roster, err := c.Member.Roster(ctx)
 		if view := c.Member.View(); view.Servers != named || view.Link.State != session.Up || err == nil && roster.MissingServers != "" {
 			return true
 		}
+		start := time.Now()
+		_ = pauses.Sleep(ctx)
+		paused += time.Since(start)
 	}
 	return false
 }

@@ -2,10 +2,12 @@ package control
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"strings"
 
+	"github.com/pinion-ps/pinion/core"
 	"github.com/pinion-ps/pinion/core/fabric"
 	"github.com/pinion-ps/pinion/kv/internal/wire"
 )
@@ -17,7 +19,11 @@ const unreachableRemedy = "if that server runs, open its port in any firewall, o
 func (m *Member) DialServer(ctx context.Context, at wire.ServerAddr, opts fabric.DialOptions) (*fabric.Peer, error) {
 	addrs := m.serverAddrs(at.Addr)
 	opts.Others, opts.Identity, opts.Remedy = addrs[1:], at.ID, unreachableRemedy
-	return m.Node.Dial(ctx, addrs[0], opts)
+	peer, err := m.Node.Dial(ctx, addrs[0], opts)
+	if errors.Is(err, core.ErrRefused) && strings.Contains(err.Error(), wire.ErrStopping.Error()) {
+		err = core.Errorf(core.ErrPeerLeft, "%v", err)
+	}
+	return peer, err
 }
 
 // ServerAddr is the first of the addresses that a server gave the scheduler.

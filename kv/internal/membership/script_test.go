@@ -149,8 +149,10 @@ func (s *printedState) String() string {
 			text += " " + strings.TrimSpace(fmt.Sprintln(words...)) + ";"
 		}
 	}
-	add(s.Size == nil, "wants rank", *s.Rank)
-	add(s.Size != nil, "has rank", *s.Rank)
+	if add(s.Rank == nil, "wants any rank"); s.Rank != nil {
+		add(s.Size == nil, "wants rank", *s.Rank)
+		add(s.Size != nil, "has rank", *s.Rank)
+	}
 	add(s.Epoch != 0, "knows epoch", s.Epoch)
 	add(s.Server.Claimed, "claimed")
 	add(s.Server.Assigned != 0, "holds assignment", s.Server.Assigned)

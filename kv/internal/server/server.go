@@ -284,14 +284,14 @@ func (s *Server) Accept(hello wire.Hello) (fabric.Welcome, error) {
 	select {
 	case <-s.serving:
 	case <-s.Life.Done():
-		return fabric.Welcome{}, errors.New("the server is shutting down")
+		return fabric.Welcome{}, wire.ErrStopping
 	}
 	name := "a client"
 	switch {
 	case hello.Server != s.Node.Identity():
 		return fabric.Welcome{}, fmt.Errorf("this is server %d, and not the process that the scheduler named: it has restarted, or --advertise is wrong", s.host.Rank)
 	case s.stopping.Load() && hello.From != wire.Server:
-		return fabric.Welcome{}, errors.New("the server is shutting down")
+		return fabric.Welcome{}, wire.ErrStopping
 	case hello.From == wire.Server:
 		name = "a server"
 	case hello.From != wire.Worker:

@@ -42,6 +42,9 @@ var ErrUnwritten = fmt.Errorf("%w: the disk has refused it", ErrCheckpoint)
 // ErrRestarted is for a client of a store that has gone with its servers and its scheduler.
 var ErrRestarted = core.Errorf(core.ErrPeerLost, "the job has been started again since this process joined it").Fix("restart this process too")
 
+// ErrStopping is a server's refusal of a connection. Only its text reaches the caller.
+var ErrStopping = errors.New("the server is shutting down")
+
 // ErrClosed is the error of calls on a service that has been closed.
 var ErrClosed = core.Errorf(core.ErrClosed, "the service is closed")
 

@@ -68,9 +68,10 @@ func (s *script) do(t *testing.T, event, name string) {
 		s.scheduler, s.conns = NewScheduler(s.cfg, s.now), nil
 	case "start":
 		m = &Member{State: wire.MemberState{ID: fmt.Sprint(name, s.cfg.ID, len(s.conns)), Role: wire.Worker, Rank: new(int(name[1] - '0'))}}
-		if name[0] == 'n' {
+		switch name[0] {
+		case 'n':
 			m.State.Rank = nil
-		} else if name[0] == 's' {
+		case 's':
 			m.State.Role, m.State.Server.Durable, m.State.Server.Logs = wire.Server, s.durable, s.logs
 			if last := s.members[name]; last != nil && s.logs {
 				m.State.Server.Log = wire.LogID{Origin: last.State.Origin, Servers: s.cfg.Size.Servers}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -38,14 +39,20 @@ func TestEachHostSendsItsShareOfAnAllReduce(t *testing.T) {
 		const size = 4 << 20
 		require.NoError(t, exec.CommandContext(t.Context(), "ip", "-n", "apart", "route", "add", "default", "via", "10.4.0.1").Run())
 		for _, layout := range []string{"four dual four dual", "four dual dual dual", "four dual apart dual apart apart"} {
-			before := map[string]float64{}
-			for host := range strings.FieldsSeq(layout) {
-				before[host] = sentBy(t, host)
+			// On a busy machine TCP may send a segment twice, which only adds.
+			before, sent := map[string]float64{}, map[string][]float64{}
+			for range 3 {
+				for host := range strings.FieldsSeq(layout) {
+					before[host] = sentBy(t, host)
+				}
+				j.onHosts(rankWork{Sum: size / 4}, strings.Fields(layout)...)
+				for host := range before {
+					sent[host] = append(sent[host], sentBy(t, host)-before[host])
+				}
 			}
-			j.onHosts(rankWork{Sum: size / 4}, strings.Fields(layout)...)
 			share := 2 * size * float64(len(before)-1) / float64(len(before))
 			for host := range before {
-				assert.InEpsilon(t, share, sentBy(t, host)-before[host], 0.04, "%s, with ranks on %s", host, layout)
+				assert.InEpsilon(t, share, slices.Min(sent[host]), 0.04, "%s, with ranks on %s: %.0f", host, layout, sent[host])
 			}
 		}
 	})

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/dustin/go-humanize v1.1.0
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 	github.com/stretchr/testify v1.12.1
 	go.uber.org/goleak v1.3.0
 	golang.org/x/sys v0.51.0

@@ -6,7 +6,7 @@ require (
 	github.com/Mellanox/rdmamap v1.2.0
 	github.com/NVIDIA/go-nvml v0.12.9-0
 	github.com/dustin/go-humanize v1.1.0
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 	github.com/stretchr/testify v1.12.1
 )
 

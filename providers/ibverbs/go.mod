@@ -17,7 +17,7 @@ require (
 
 require (
 	github.com/Mellanox/rdmamap v1.2.0
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 	github.com/vishvananda/netlink v1.3.1
 	github.com/vishvananda/netns v0.0.5 // indirect
 )

@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/hashicorp/go-hclog v1.6.3
 	github.com/hashicorp/go-plugin v1.8.0
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/sys v0.51.0
 	google.golang.org/grpc v1.83.2

@@ -3,7 +3,7 @@ module github.com/pinion-ps/pinion/providers/shm
 go 1.26.0
 
 require (
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/sys v0.51.0
 )

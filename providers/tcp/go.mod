@@ -2,7 +2,7 @@ module github.com/pinion-ps/pinion/providers/tcp
 
 go 1.26.0
 
-require github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
+require github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
 
 require golang.org/x/text v0.45.0 // indirect
 

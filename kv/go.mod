@@ -6,8 +6,8 @@ require (
 	github.com/agnivade/levenshtein v1.2.2
 	github.com/dustin/go-humanize v1.1.0
 	github.com/pelletier/go-toml/v2 v2.4.3
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
-	github.com/pinion-ps/pinion/mempool v0.0.0-20261229175712-bad1f5b03d65
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
+	github.com/pinion-ps/pinion/mempool v0.0.0-20261231233028-352923157f78
 	github.com/prometheus/client_golang v1.25.0
 	github.com/spf13/pflag v1.0.10
 	github.com/stretchr/testify v1.12.1

@@ -3,11 +3,11 @@ module github.com/pinion-ps/pinion/python
 go 1.26.0
 
 require (
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
-	github.com/pinion-ps/pinion/kv v0.0.0-20261229175729-ba091f0aa74e
-	github.com/pinion-ps/pinion/mempool v0.0.0-20261229175712-bad1f5b03d65
-	github.com/pinion-ps/pinion/providers/all v0.0.0-20261229172654-90a33ca798ee
-	github.com/pinion-ps/pinion/providers/gdr v0.0.0-20261229172642-1a5c4978743c
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
+	github.com/pinion-ps/pinion/kv v0.0.0-20261231233041-df568fc8563f
+	github.com/pinion-ps/pinion/mempool v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/all v0.0.0-20261231233041-df568fc8563f
+	github.com/pinion-ps/pinion/providers/gdr v0.0.0-20261231233028-352923157f78
 	github.com/spf13/pflag v1.0.10
 )
 
@@ -48,10 +48,10 @@ require (
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/munnerz/goautoneg v0.0.0-20191010083416-a7dc8b61c822 // indirect
 	github.com/pelletier/go-toml/v2 v2.4.3 // indirect
-	github.com/pinion-ps/pinion/providers/ibverbs v0.0.0-20261229172642-1a5c4978743c // indirect
-	github.com/pinion-ps/pinion/providers/plugin v0.0.0-20261229172642-1a5c4978743c
-	github.com/pinion-ps/pinion/providers/shm v0.0.0-20261229172642-1a5c4978743c // indirect
-	github.com/pinion-ps/pinion/providers/tcp v0.0.0-20261229172642-1a5c4978743c // indirect
+	github.com/pinion-ps/pinion/providers/ibverbs v0.0.0-20261231233028-352923157f78 // indirect
+	github.com/pinion-ps/pinion/providers/plugin v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/shm v0.0.0-20261231233028-352923157f78 // indirect
+	github.com/pinion-ps/pinion/providers/tcp v0.0.0-20261231233028-352923157f78 // indirect
 	github.com/prometheus/client_golang v1.25.0 // indirect
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect

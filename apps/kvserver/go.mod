@@ -6,9 +6,9 @@ require (
 	github.com/anishathalye/porcupine v1.3.1
 	github.com/coreos/go-systemd/v22 v22.7.0
 	github.com/dustin/go-humanize v1.1.0
-	github.com/pinion-ps/pinion/core v0.0.0-20261229172632-60bc074aac09
-	github.com/pinion-ps/pinion/kv v0.0.0-20261229175729-ba091f0aa74e
-	github.com/pinion-ps/pinion/providers/all v0.0.0-20261229172654-90a33ca798ee
+	github.com/pinion-ps/pinion/core v0.0.0-20261231233012-18a785db8b42
+	github.com/pinion-ps/pinion/kv v0.0.0-20261231233041-df568fc8563f
+	github.com/pinion-ps/pinion/providers/all v0.0.0-20261231233041-df568fc8563f
 	github.com/prometheus/client_golang v1.25.0
 	github.com/schollz/progressbar/v3 v3.19.1
 	github.com/spf13/cobra v1.10.2
@@ -68,12 +68,12 @@ require (
 	github.com/inconshreveable/mousetrap v1.1.0 // indirect
 	github.com/mitchellh/colorstring v0.0.0-20190213212951-d06e56a500db // indirect
 	github.com/pelletier/go-toml/v2 v2.4.3 // indirect
-	github.com/pinion-ps/pinion/mempool v0.0.0-20261229175712-bad1f5b03d65
-	github.com/pinion-ps/pinion/providers/gdr v0.0.0-20261229172642-1a5c4978743c
-	github.com/pinion-ps/pinion/providers/ibverbs v0.0.0-20261229172642-1a5c4978743c
-	github.com/pinion-ps/pinion/providers/plugin v0.0.0-20261229172642-1a5c4978743c
-	github.com/pinion-ps/pinion/providers/shm v0.0.0-20261229172642-1a5c4978743c
-	github.com/pinion-ps/pinion/providers/tcp v0.0.0-20261229172642-1a5c4978743c // indirect
+	github.com/pinion-ps/pinion/mempool v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/gdr v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/ibverbs v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/plugin v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/shm v0.0.0-20261231233028-352923157f78
+	github.com/pinion-ps/pinion/providers/tcp v0.0.0-20261231233028-352923157f78 // indirect
 	github.com/rivo/uniseg v0.4.7 // indirect
 	github.com/rogpeppe/go-internal v1.16.0
 	github.com/stretchr/testify v1.12.1

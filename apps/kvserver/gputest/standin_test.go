@@ -41,6 +41,18 @@ func TestGPUWithoutIPCIsStaged(t *testing.T) {
 	}
 }
 
+func TestGPUMemoryFreedInFlightFailsTheOtherWorkersRound(t *testing.T) {
+	j := start(t, "tcp", 2, nil)
+	doomed, free := newTensor(nil, ownGPU, "k", 8192)
+	h, err := j.workers[0].StartPushPull(j.ctx, kv.Sum, []kv.Tensor{doomed}, []kv.Tensor{doomed})
+	require.NoError(t, err)
+	free()
+	host := []kv.Tensor{j.tensor(1, heap, "k", 8192)}
+	require.Error(t, j.workers[1].PushPull(j.ctx, kv.Sum, host, host))
+	require.ErrorIs(t, h.Wait(j.ctx), core.ErrGPU)
+	require.NoError(t, j.workers[1].Close())
+}
+
 // The server is stopped until the memory has gone. It stays, so a call that was tried again would reach it.
 func TestGPUMemoryFreedInFlightFailsTheCall(t *testing.T) {
 	calls := map[string]func(context.Context, *kv.Worker, []kv.Tensor) (kv.Handle, error){

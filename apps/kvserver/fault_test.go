@@ -89,7 +89,7 @@ func (f *faultJob) checkExit(r *role) {
 		expected = terminated
 	case status.ExitStatus() == 1:
 		expected = terminated && f.rollsBack && lastCheckpointFailed.MatchString(log) ||
-			time.Now().UnixNano() < f.silentUntil.Load() && joinUnanswered.MatchString(log)
+			now() < f.silentUntil.Load() && joinUnanswered.MatchString(log)
 	}
 	assert.True(f.job.t, expected, "%s was sent %v, and ended with %v:\n%s", r.name, r.sent, r.cmd.ProcessState, log[max(len(log)-700, 0):])
 }
@@ -197,7 +197,7 @@ func (f *faultJob) strike(random *rand.Rand, spareServices bool) (what string) {
 		return "kill all servers"
 	}
 	if victim == f.services[0] && lasts > f.timeout && (kind == "stop" || kind == "darken") {
-		f.silentUntil.Store(time.Now().Add(lasts + f.timeout).UnixNano())
+		f.silentUntil.Store(now() + int64(lasts+f.timeout))
 	}
 	switch kind {
 	case "kill":
